@@ -1,0 +1,43 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from synthetic import quick, write_decathlon
+from voxsight import train
+
+settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = Path(os.environ.get("VOXSIGHT_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip(f"No real data at {folder}; set VOXSIGHT_TEST_DATA.")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def blobs(tmp_path_factory):
+    """A small Decathlon folder. Tests that change it use `own_blobs`."""
+    return write_decathlon(tmp_path_factory.mktemp("blobs"))
+
+
+@pytest.fixture
+def own_blobs(tmp_path):
+    return write_decathlon(tmp_path / "data")
+
+
+@pytest.fixture(scope="session")
+def trained(blobs, tmp_path_factory):
+    """A run that has learned the blobs well."""
+    return train(quick(blobs, tmp_path_factory.mktemp("trained"), num_epochs=4, steps_per_epoch=40))

@@ -1,0 +1,112 @@
+import math
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
+
+from synthetic import quick, rewrite
+from voxsight import PhotometricNormalizationMethod
+from voxsight.configs import Segmentation
+from voxsight.parallel.devices import DeviceProfile
+from voxsight.segmentation.layouts import Catalogue
+from voxsight.segmentation.networks import UNet
+from voxsight.segmentation.plan import Labels
+from voxsight.segmentation.planner import plan_segmentation
+from voxsight.segmentation.survey import ClassFacts, SubjectFacts
+from voxsight.training.planning import Planner
+
+LAPTOP = DeviceProfile("cpu", 8 * 2**30, 120e9, True)
+BIG_GPU = DeviceProfile("cuda", 40 * 2**30, 80e12, True)
+
+
+def plan_for(shape, spacing, device, organ_mm=60, offset_mm=0, lowest=0, **fields):
+    half = np.minimum(organ_mm, np.multiply(shape, spacing)) / 2
+    centre = np.array([0, 0, offset_mm])
+    organ = ClassFacts(
+        low_mm=tuple(centre - half),
+        high_mm=tuple(centre + half),
+        centre_mm=tuple(centre),
+        thickness_mm=organ_mm / 2,
+        largest_piece_share=1,
+        intensities=[[20, 40, 60]],
+    )
+    subject = SubjectFacts(
+        fingerprint="",
+        image_digest="",
+        spacing_zyx=spacing,
+        content_shape=shape,
+        lowest_values=[lowest],
+        classes={1: organ},
+    )
+    catalogue = Catalogue({}, pd.DataFrame(), ["scan"], ["scan"], Labels(structures={"organ": [1]}))
+    config = Segmentation(**fields)
+    return plan_segmentation(config, Planner(config, device), catalogue, [subject] * 40, [subject] * 5)
+
+
+def parameters(plan):
+    with torch.device("meta"):
+        return sum(weights.numel() for weights in UNet(1, 2, plan.levels).parameters())
+
+
+def test_a_minute_gets_a_small_network_and_gpu_hours_a_large_one():
+    scan = (300, 512, 512), (1.0, 0.8, 0.8)
+    small, large = plan_for(*scan, LAPTOP, 150, max_time="1m"), plan_for(*scan, BIG_GPU, 150, max_time="8h")
+    assert parameters(small) < 1e6
+    assert small.working_spacing[1] > 2
+    assert parameters(large) > 15e6
+    assert large.working_spacing == scan[1]
+    assert math.prod(large.crop_size) >= 112**3
+
+
+@given(
+    st.tuples(st.sampled_from([1, 3, 12, 40, 300]), st.integers(8, 600), st.integers(8, 600)),
+    st.tuples(st.floats(0.5, 8), st.floats(0.3, 2), st.floats(0.3, 2)),
+    st.sampled_from([LAPTOP, BIG_GPU]),
+    st.sampled_from([1, 60, 3600]),
+    st.sampled_from([3, 60]),
+    st.none() | st.tuples(*[st.integers(2, 50)] * 3),
+)
+def test_every_plan_gives_a_network_that_fits_its_patch(shape, spacing, device, seconds, organ_mm, crop_size):
+    plan = plan_for(shape, spacing, device, organ_mm, max_time=seconds, crop_size=crop_size)
+    assert plan.crop_size == (crop_size or plan.crop_size)
+    assert set(plan.reasons) == set(type(plan).model_fields) - {"reasons"}
+    assert all(plan.reasons.values())
+    with torch.device("meta"):
+        assert UNet(1, 2, plan.levels)(torch.empty(2, 1, *plan.crop_size)).shape == (2, 2, *plan.crop_size)
+
+
+def test_set_fields_are_obeyed():
+    fields = {"working_spacing": (2.0, 2.0, 2.0), "train_batch_size": 3, "l_rate": 0.5, "num_epochs": 7}
+    plan = plan_for((40, 200, 200), (3, 1, 1), LAPTOP, level=50, window=600, feature_channels=[4], **fields)
+    assert {name: getattr(plan, name) for name in fields} == fields
+    assert (plan.normalisation[0].low, plan.normalisation[0].high) == (-250, 350)
+    assert [level.channels for level in plan.levels[:3]] == [4, 8, 16]
+
+
+def test_sides_and_ct_are_found_from_the_data():
+    central, sided = (plan_for((40, 200, 200), (3, 1, 1), LAPTOP, offset_mm=mm, lowest=-20 * mm) for mm in (0, 50))
+    assert central.mirror_left_right
+    assert not sided.mirror_left_right
+    assert central.normalisation[0].method is PhotometricNormalizationMethod.SimpleNorm
+    assert sided.normalisation[0].method is PhotometricNormalizationMethod.CtWindow
+
+
+def test_the_plan_depends_on_neither_test_subjects_nor_the_folder_name(blobs, tmp_path):
+    renamed = shutil.copytree(blobs, tmp_path / "Task05_Prostate")
+    rewrite(renamed / "imagesTr" / "s9.nii.gz", lambda values: values * 50)
+    rewrite(renamed / "labelsTr" / "s9.nii.gz", np.zeros_like)
+    first, second = (quick(data, tmp_path, norm_method="CT Window").plan for data in (blobs, renamed))
+    assert first == second
+
+
+def test_without_flags_a_cpu_run_is_planned_for_about_ten_minutes():
+    plan = plan_for((300, 512, 512), (1.0, 0.8, 0.8), DeviceProfile.nominal(Segmentation(max_num_gpus=0)))
+    with torch.device("meta"), FlopCounterMode(display=False) as counter:
+        UNet(1, 2, plan.levels)(torch.empty(plan.train_batch_size, 1, *plan.crop_size)).sum().backward()
+    seconds = counter.get_total_flops() * plan.steps_per_epoch * plan.num_epochs / 70e9
+    assert seconds == pytest.approx(550, abs=200)

@@ -1,0 +1,32 @@
+"""Which training steps serve which config."""
+
+from typing import Any
+
+from voxsight.segmentation.config import SegmentationModelBase
+from voxsight.segmentation.steps import ModelTrainingStepsForSegmentation
+from voxsight.training.config import ModelConfigBase
+from voxsight.training.steps import ModelTrainingStepsBase, TrainValidateParameters
+
+_STEPS: dict[type, type[ModelTrainingStepsBase[Any]]] = {
+    SegmentationModelBase: ModelTrainingStepsForSegmentation,
+}
+
+
+def register_training_steps(
+    config_class: type[ModelConfigBase], steps_class: type[ModelTrainingStepsBase[Any]]
+) -> None:
+    """Use `steps_class` for `config_class` and its subclasses."""
+    _STEPS[config_class] = steps_class
+
+
+def create_model_training_steps(
+    model_config: ModelConfigBase, train_val_params: TrainValidateParameters
+) -> ModelTrainingStepsBase[Any]:
+    """The steps registered for the config's most specific class."""
+    for config_class in type(model_config).__mro__:
+        if config_class in _STEPS:
+            return _STEPS[config_class](model_config, train_val_params)
+    raise NotImplementedError(
+        f"No training steps serve {type(model_config).__name__}. "
+        "Derive it from one of the model kinds, or call register_training_steps."
+    )

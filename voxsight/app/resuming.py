@@ -1,0 +1,91 @@
+"""What a run records about its settings and data, and whether a resume still matches that."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from voxsight.app.discovery import reference_to
+from voxsight.app.run_folder import Run
+from voxsight.data.modes import ModelExecutionMode
+from voxsight.errors import Fault, UserError, refuse
+from voxsight.training.config import ModelConfigBase
+
+_BUDGET = {"num_epochs", "max_time"}
+# The settings that leave what was already learned, and how it was judged, as it is.
+_CHANGEABLE = _BUDGET | {
+    *("local_dataset", "output_to", "cache_dir", "generate_report", "webhook_url", "histogram_interval"),
+    *("checkpoint_interval", "checkpoints_to_keep", "early_stopping_patience", "early_stopping_min_delta"),
+    *("pl_check_val_every_n_epoch", "max_num_gpus", "precision", "use_mixed_precision"),
+}
+
+
+def settings_of(config: ModelConfigBase) -> dict[str, Any]:
+    """What the user set, as JSON, with paths that hold from any folder."""
+    config = config.unplanned_copy()
+    paths = {name: str(value.expanduser().resolve()) for name, value in config if isinstance(value, Path)}
+    return config.model_dump(mode="json", fallback=lambda value: f"<{type(value).__name__}>") | paths
+
+
+def record_config(run: Run, config: ModelConfigBase) -> None:
+    source = reference_to(type(config))
+    run.write("config", {"model_name": type(config).__name__, "source": source, "settings": settings_of(config)})
+    run.write("plan", config.plan.as_json())
+
+
+def data_of(config: ModelConfigBase) -> dict[str, list[str]]:
+    pipeline = config.pipeline
+    return {
+        subject: [mode.value, pipeline.dataset.fingerprints[subject]]
+        for mode in ModelExecutionMode
+        for subject in pipeline.subjects(mode)
+    }
+
+
+def restore_config(run: Run, config: ModelConfigBase, changes: Mapping[str, Any]) -> ModelConfigBase:
+    """The run's own settings and plan, with the changes that a resume may make."""
+    saved = run.read("config")
+    if saved["model_name"] != type(config).__name__:
+        raise UserError(f"The run trains {saved['model_name']}, not {type(config).__name__}. Leave out --model.")
+    config, before = config.unplanned_copy(), saved["settings"]
+    current = settings_of(config)
+    for name, value in before.items():
+        if current.get(name, ...) != value:
+            setattr(config, name, value)
+    before = settings_of(config)
+    for name, value in changes.items():
+        setattr(config, name, value)
+    after = settings_of(config)
+    changed = {name for name in after if after[name] != before[name]}
+    if refused := sorted(changed - _CHANGEABLE):
+        differences = "".join(f"\n- {name}: {before[name]} then, {after[name]} now" for name in refused)
+        raise UserError(
+            f"A resumed run must keep these settings:{differences}\n"
+            "To go on with other settings, start a new run with --local_weights_path."
+        )
+    choices = run.read("plan")
+    del choices["format_version"]
+    if changed & _BUDGET:
+        # The new limit takes the old one's place, or a run that one limit ended could not be extended by the other.
+        for name in _BUDGET - changes.keys():
+            setattr(config, name, None)
+        if not (config.num_epochs or config.max_time):
+            raise UserError("A resumed run needs num_epochs or max_time.")
+        choices["num_epochs"] = {"value": config.num_epochs, "reason": "set when the run was resumed"}
+    config.validate()
+    config.pipeline.subjects(ModelExecutionMode.TRAIN)
+    _require_same_data(run.read("data")["subjects"], data_of(config))
+    config.adopt(config.pipeline.plan_type.from_json(choices))
+    return config
+
+
+def _require_same_data(before: Mapping[str, list[str]], now: Mapping[str, list[str]]) -> None:
+    def difference(subject: str) -> str:
+        if subject not in now or subject not in before:
+            return "It has been removed" if subject in before else "It has been added"
+        if before[subject][0] != now[subject][0]:
+            return f"It has moved from {before[subject][0]} to {now[subject][0]}"
+        return "Its data has changed"
+
+    fix = "Restore the data, or start a new run with --local_weights_path."
+    changed = [subject for subject in {**before, **now} if before.get(subject) != now.get(subject)]
+    refuse(Fault(subject, None, f"{difference(subject)} since the run began.", fix) for subject in changed)

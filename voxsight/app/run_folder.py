@@ -1,0 +1,90 @@
+"""The folder that a run leaves."""
+
+import itertools
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from voxsight.app.discovery import ConfigClass, find_config
+from voxsight.errors import FileError, UserError
+from voxsight.files import check_format_version, read_json, write_json
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+
+    @classmethod
+    def create(cls, parent: Path, model_name: str) -> "Run":
+        """A new folder. Runs that start in the same second take the following seconds' names."""
+        parent.mkdir(parents=True, exist_ok=True)
+        for moment in itertools.count(int(time.time())):
+            folder = parent / f"{time.strftime('%Y-%m-%dT%H%M%SZ', time.gmtime(moment))}_{model_name}"
+            try:
+                folder.mkdir()
+            except FileExistsError:
+                continue
+            break
+        return cls(folder)
+
+    @classmethod
+    def open(cls, folder: str | os.PathLike[str]) -> "Run":
+        run = cls(Path(folder).expanduser())
+        if not (run.folder / "run.json").is_file():
+            raise FileError(run.folder, "It has no run.json.", "Give a run's own folder, named <time>_<model>.")
+        run.read("run")
+        return run
+
+    @property
+    def model_folder(self) -> Path:
+        return self.folder / "final_model"
+
+    @property
+    def test_folder(self) -> Path:
+        return self.folder / "best_validation_epoch" / "Test"
+
+    @property
+    def report(self) -> Path:
+        return self.folder / "report.html"
+
+    @property
+    def test_scores(self) -> dict[str, float | None]:
+        return self.read("run").get("test_scores", {})
+
+    def read(self, name: str) -> dict[str, Any]:
+        content = read_json(path := self.folder / f"{name}.json")
+        check_format_version(path, content, FORMAT_VERSION)
+        return content
+
+    def write(self, name: str, content: Mapping[str, Any]) -> None:
+        write_json(self.folder / f"{name}.json", {"format_version": FORMAT_VERSION, **content})
+
+    def note(self, **facts: Any) -> None:
+        self.write("run", self.read("run") | facts)
+
+    def find_config_class(self) -> ConfigClass:
+        saved = self.read("config")
+        if not saved["source"]:
+            raise UserError(
+                f"{saved['model_name']} was not defined at the top level of a file, so it cannot be found again. "
+                "Name it with --model, or pass a config to voxsight.resume."
+            )
+        return find_config(**saved["source"])
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The operating system drops the lock when its process dies, however it dies."""
+        from filelock import FileLock, Timeout  # It loads asyncio, which `--help` should not wait for.
+
+        try:
+            lock = FileLock(self.folder / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise UserError(f"Another process is writing {self.folder}. Stop it, or wait for it to end.") from None
+        with lock:
+            yield

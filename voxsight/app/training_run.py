@@ -1,0 +1,184 @@
+"""A whole run: check, plan, train, save, test, report."""
+
+import copy
+import errno
+import os
+import platform
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
+from typing import Any
+
+from torch import nn
+
+from voxsight.app.discovery import create_config
+from voxsight.app.kinds import create_model_training_steps
+from voxsight.app.resuming import data_of, record_config, restore_config
+from voxsight.app.run_folder import Run
+from voxsight.app.run_report import show_plan, write_report
+from voxsight.data.splits import SPLITS_FILE, TEST, TRAIN
+from voxsight.data.tables import write_table
+from voxsight.errors import TrainingError, UserError
+from voxsight.parallel.devices import choose_dtype, peak_memory_mb, prepare_process
+from voxsight.parallel.placement import ModelAndInfo, place_for_inference, unwrap, update_model_for_multiple_gpus
+from voxsight.reports.page import Findings
+from voxsight.reports.plots import report_style
+from voxsight.terminal import say, warn
+from voxsight.training.batches import Stream, seed_globals
+from voxsight.training.checkpoints import Checkpoints, Interrupted
+from voxsight.training.config import ModelConfigBase
+from voxsight.training.guard import NonFiniteGuard
+from voxsight.training.loggers import MetricsDataframeLoggers, SummaryWriters
+from voxsight.training.loop import Trainer
+from voxsight.training.model_folder import SavedModel
+from voxsight.training.monitoring import EpochTables, Histograms, TerminalProgress, finite_or_none
+from voxsight.training.optimization import create_optimizer
+from voxsight.training.selection import BestEpoch
+from voxsight.training.steps import TrainValidateParameters
+from voxsight.training.webhook import announcing
+
+
+def train(config: ModelConfigBase) -> Run:
+    """Train and test a model in a new run folder. `config` is left as it is."""
+    started = time.perf_counter()
+    config = config.unplanned_copy()
+    with announcing(config.webhook_url, type(config).__name__) as announcement:
+        prepare_process()
+        config.validate()
+        choose_dtype(config)
+        _require_output_outside_data(config)
+        say("Checking the data and planning...")
+        best = BestEpoch(config)
+        run = Run.create(config.output_to.expanduser(), type(config).__name__)
+        announcement["run"] = run.folder.name
+        with run.locked():
+            _record_start(run, config)
+            _carry_out(run, config, best, started)
+    return run
+
+
+def resume(folder: str | os.PathLike[str], config: ModelConfigBase | None = None, **changes: Any) -> Run:
+    """Go on with a run, or extend it with a larger `num_epochs` or `max_time`.
+
+    `config` is needed only for its class, where the run cannot find that again.
+    """
+    started = time.perf_counter()
+    run = Run.open(folder)
+    saved = run.read("config")
+    url = changes.get("webhook_url", saved["settings"]["webhook_url"])
+    with run.locked(), announcing(url, saved["model_name"]) as announcement:
+        announcement["run"] = run.folder.name
+        prepare_process()
+        say("Checking the data...")
+        config = restore_config(run, config or create_config(run.find_config_class()), changes)
+        record_config(run, config)
+        _carry_out(run, config, BestEpoch(config), started)
+    return run
+
+
+def _require_output_outside_data(config: ModelConfigBase) -> None:
+    for name in ("output_to", "cache_dir"):
+        path, data = getattr(config, name), config.local_dataset
+        if path and data and path.expanduser().resolve().is_relative_to(data.expanduser().resolve()):
+            raise UserError(f"{path} lies in the data set's folder, which is never written to. Set --{name} elsewhere.")
+
+
+def _record_start(run: Run, config: ModelConfigBase) -> None:
+    record_config(run, config)
+    write_table(run.folder / SPLITS_FILE, config.pipeline.splits.as_table(config.pipeline.groups))
+    run.write("data", {"subjects": data_of(config)})
+    versions = {name: version(name) for name in ("voxsight", "torch", "numpy")} | {"python": platform.python_version()}
+    # Last, because this file is what marks the folder as a run that can be resumed.
+    run.write("run", {"status": "training", "versions": versions, "platform": platform.platform()})
+
+
+def _carry_out(run: Run, config: ModelConfigBase, best: BestEpoch, started: float) -> None:
+    pipeline = config.pipeline
+    show_plan(run, config)
+    with _explaining_stops(run):
+        run.note(status="training")
+        pipeline.preprocess()
+        pipeline.cache.remove_unused()
+        for warning in pipeline.warnings:
+            warn(warning)
+        prepared = time.perf_counter()
+        trainer = _fit(run, config, best)
+        trained = time.perf_counter()
+        (network := unwrap(trainer.model)).load_state_dict(best.weights)
+        calibration = pipeline.calibrate(place_for_inference(network, config))
+        SavedModel.write(run.model_folder, config, network, epoch=best.epoch, calibration=calibration)
+        with report_style():
+            findings = Findings("Not tested: the data set has no test split")
+            if pipeline.subjects(TEST):
+                say(f"Testing the weights of epoch {best.epoch}...")
+                findings = pipeline.test(SavedModel.open(run.model_folder), run.test_folder)
+            if config.generate_report:
+                write_report(run, trainer, best, findings)
+        seconds = {"prepare": prepared - started, "train": trainer.state.seconds, "test": time.perf_counter() - trained}
+        run.note(
+            status="finished",
+            best_epoch=best.epoch,
+            test_scores={name: finite_or_none(value) for name, value in findings.scores.items()},
+            precision=str(choose_dtype(config)).removeprefix("torch."),
+            seconds={name: round(value, 2) for name, value in seconds.items()},
+            **peak_memory_mb(),
+        )
+    say(f"{findings.headline}.")
+    say(f"Model:  {run.model_folder}" + (f"\nReport: {run.report}" if config.generate_report else ""))
+
+
+def _fit(run: Run, config: ModelConfigBase, best: BestEpoch) -> Trainer:
+    checkpoints = Checkpoints(run.folder / "checkpoints", best)
+    network = _initial_network(config, is_resumed=checkpoints.exist)
+    average = place_for_inference(copy.deepcopy(network), config) if config.plan.mean_teacher_alpha else None
+    placed = update_model_for_multiple_gpus(ModelAndInfo(network), config, TRAIN)
+    params = TrainValidateParameters(
+        model=placed.model,
+        mean_teacher_model=average,
+        optimizer=create_optimizer(config, placed.model),
+        gradient_scaler=placed.gradient_scaler,
+        dataframe_loggers=MetricsDataframeLoggers(run.folder),
+    )
+    shown = [Histograms(), EpochTables(run.folder / "monitoring.json", best), TerminalProgress(best)]
+    callbacks = [NonFiniteGuard(), *config.create_callbacks(), best, *shown, checkpoints]
+    trainer = Trainer(config, params, create_model_training_steps, callbacks)
+    checkpoints.restore(trainer)
+    writers = SummaryWriters.open(run.folder / "logs", first_epoch=trainer.state.epoch + trainer.state.epoch_done)
+    params.summary_writers = trainer.steps.train_val_params.summary_writers = writers
+    try:
+        with checkpoints.catching_signals():
+            trainer.fit()
+    finally:
+        with suppress(OSError):  # Each epoch's events are flushed already, and a full disk has been raised.
+            writers.close_all()
+    return trainer
+
+
+def _initial_network(config: ModelConfigBase, *, is_resumed: bool) -> nn.Module:
+    seed_globals(config.random_seed, Stream.SETUP)
+    network = config.create_model()
+    if not isinstance(network, nn.Module):
+        raise UserError(f"create_model must return a torch.nn.Module, but returned {network!r}.")
+    if config.local_weights_path and not is_resumed:
+        fresh = SavedModel.open(config.local_weights_path).transfer_to(network)
+        say(f"Fine-tuning {config.local_weights_path}." + (f" These start afresh: {', '.join(fresh)}." * bool(fresh)))
+    return network
+
+
+@contextmanager
+def _explaining_stops(run: Run) -> Iterator[None]:
+    go_on = f"go on with --resume={run.folder}"
+    try:
+        yield
+    except BaseException as error:
+        with suppress(OSError):
+            run.note(status="interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
+        if isinstance(error, Interrupted):
+            error.args = (f"{error} A checkpoint is saved; {go_on}",)
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise TrainingError(
+                f"The disk is full ({error.strerror}). Only the work since the last checkpoint is lost. "
+                f"Free some space, then {go_on}"
+            ) from error
+        raise

@@ -1,0 +1,1 @@
+"""Data set tables, splits and the cache."""

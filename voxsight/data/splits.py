@@ -1,0 +1,206 @@
+"""Dividing subjects among training, validation and test."""
+
+import random
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from voxsight.data.modes import ModelExecutionMode
+from voxsight.data.tables import SUBJECT, read_table, require_filled
+from voxsight.errors import Fault, UserError, refuse
+
+TRAIN, VAL, TEST = ModelExecutionMode.TRAIN, ModelExecutionMode.VAL, ModelExecutionMode.TEST
+GROUP = "group"
+SPLITS_FILE = "splits.csv"
+
+_SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), TRAIN),
+    **dict.fromkeys(("val", "valid", "validation"), VAL),
+    **dict.fromkeys(("test", "testing"), TEST),
+}
+
+
+@dataclass
+class DatasetSplits:
+    """The rows of a data set table, in three parts that share no subject and no group."""
+
+    train: pd.DataFrame
+    val: pd.DataFrame
+    test: pd.DataFrame
+    subject_column: str = SUBJECT
+    group_column: str | None = None
+    allow_empty: bool = False
+
+    def __post_init__(self) -> None:
+        if self.train.empty and not self.allow_empty:
+            raise UserError("The training split is empty. Assign at least one subject to it.")
+        refuse(self.shared({subject: subject for mode in ModelExecutionMode for subject in self.subjects(mode)}, "id"))
+        if self.group_column:
+            rows = pd.concat([self.train, self.val, self.test])
+            refuse(self.shared(groups_of(rows, self.subject_column, self.group_column), "group"))
+
+    def __getitem__(self, mode: ModelExecutionMode) -> pd.DataFrame:
+        return {TRAIN: self.train, VAL: self.val, TEST: self.test}[mode]
+
+    def subjects(self, mode: ModelExecutionMode) -> list[str]:
+        return list(self[mode][self.subject_column].unique()) if len(self[mode]) else []
+
+    def shared(self, key_by_subject: Mapping[str, Hashable], what: str) -> list[Fault]:
+        """A fault for each subject whose key, such as its group, is also found in an earlier split."""
+        first_seen: dict[Hashable, tuple[str, ModelExecutionMode]] = {}
+        faults = []
+        for mode in ModelExecutionMode:
+            for subject in filter(key_by_subject.__contains__, self.subjects(mode)):
+                other, other_mode = first_seen.setdefault(key_by_subject[subject], (subject, mode))
+                if other_mode is not mode:
+                    cause = f"It is in {mode.value}, but has the same {what} as {other} in {other_mode.value}."
+                    faults.append(Fault(subject, None, cause, "Put both in one split, or the scores will flatter."))
+        return faults
+
+    def as_table(self, groups: Mapping[str, str]) -> pd.DataFrame:
+        """The rows of a splits.csv."""
+        rows = [
+            (subject, groups.get(subject, subject), mode.value.lower())
+            for mode in ModelExecutionMode
+            for subject in self.subjects(mode)
+        ]
+        return pd.DataFrame(rows, columns=[SUBJECT, GROUP, "split"])
+
+    @classmethod
+    def from_subject_ids(
+        cls,
+        df: pd.DataFrame,
+        train_ids: Iterable[str],
+        test_ids: Iterable[str],
+        val_ids: Iterable[str],
+        *,
+        subject_column: str = SUBJECT,
+        group_column: str | None = None,
+    ) -> "DatasetSplits":
+        parts = [_rows_with(df, subject_column, ids) for ids in (train_ids, val_ids, test_ids)]
+        return cls(parts[0], parts[1], parts[2], subject_column, group_column)
+
+    @classmethod
+    def from_groups(
+        cls,
+        df: pd.DataFrame,
+        train_groups: Iterable[str],
+        test_groups: Iterable[str],
+        val_groups: Iterable[str],
+        *,
+        group_column: str,
+        subject_column: str = SUBJECT,
+    ) -> "DatasetSplits":
+        parts = [_rows_with(df, group_column, groups) for groups in (train_groups, val_groups, test_groups)]
+        return cls(parts[0], parts[1], parts[2], subject_column, group_column)
+
+    @classmethod
+    def from_proportions(
+        cls,
+        df: pd.DataFrame,
+        proportion_train: float,
+        proportion_test: float,
+        proportion_val: float,
+        *,
+        subject_column: str = SUBJECT,
+        group_column: str | None = None,
+        shuffle: bool = True,
+        random_seed: int = 0,
+        strata: Mapping[str, Hashable] | None = None,
+    ) -> "DatasetSplits":
+        """Split whole groups, as near to the shares as their number allows.
+
+        Groups come from `group_column`, or else from a column named `group`.
+        `strata` maps subjects to something, such as their class, that each split should hold in equal shares.
+        """
+        shares = {TRAIN: proportion_train, TEST: proportion_test, VAL: proportion_val}
+        if min(shares.values()) < 0 or abs(sum(shares.values()) - 1) > 1e-6:
+            raise UserError(f"The split proportions must add up to 1, but are {list(shares.values())}.")
+        group_column = group_column or (GROUP if GROUP in df else None)
+        members: dict[str, list[str]] = {}
+        for subject, group in groups_of(df, subject_column, group_column).items():
+            members.setdefault(group, []).append(subject)
+        groups = list(members.values())
+        if shuffle:
+            groups.sort()  # So that the order of the rows does not change the split.
+            random.Random(random_seed).shuffle(groups)
+        by_stratum: dict[Hashable, list[list[str]]] = {}
+        for subjects in groups:
+            by_stratum.setdefault(strata.get(subjects[0]) if strata else None, []).append(subjects)
+        ids = _deal([subjects for stratum in by_stratum.values() for subjects in stratum], shares)
+        return cls.from_subject_ids(
+            df, ids[TRAIN], ids[TEST], ids[VAL], subject_column=subject_column, group_column=group_column
+        )
+
+
+def groups_of(rows: pd.DataFrame, subject_column: str, group_column: str | None) -> dict[str, str]:
+    """Each subject's group. A subject without one is a group of its own."""
+    subjects = rows[subject_column]
+    named = rows.loc[rows[group_column] != "", [subject_column, group_column]] if group_column else None
+    groups = {subject: subject for subject in subjects.unique()}
+    if named is not None and group_column != subject_column:
+        named = named.drop_duplicates()
+        torn = named.loc[named[subject_column].duplicated(), subject_column].unique()
+        refuse(Fault(subject, None, f"Its rows differ in '{group_column}'.", "Give it one group.") for subject in torn)
+        groups.update(zip(named[subject_column], named[group_column], strict=True))
+    return groups
+
+
+@dataclass(frozen=True)
+class FixedSplit:
+    """The content of a splits.csv."""
+
+    path: Path
+    modes: dict[str, ModelExecutionMode]
+    groups: dict[str, str]
+
+    @classmethod
+    def read(cls, path: Path) -> "FixedSplit":
+        table = read_table(path, [SUBJECT, "split"], optional=[GROUP])
+        require_filled(path, table, SUBJECT)
+        modes: dict[str, ModelExecutionMode] = {}
+        faults = []
+        for subject, name in zip(table[SUBJECT], table["split"], strict=True):
+            if (mode := _SPLIT_NAMES.get(name.casefold())) is None:
+                faults.append(Fault(subject, path, f"Its split is '{name}'.", "Write train, val or test."))
+            elif modes.setdefault(subject, mode) is not mode:
+                faults.append(Fault(subject, path, "It is listed in two splits.", "Keep one row."))
+        refuse(faults)
+        return cls(path, modes, groups_of(table, SUBJECT, GROUP) if GROUP in table else {})
+
+    def mismatches(self, subjects: Sequence[str]) -> list[Fault]:
+        present = set(subjects)
+        unlisted = "It is not listed.", "Add a row for it, with the id spelt as in the data set."
+        unknown = "It is listed, but not in the data set.", "Correct the id or remove the row."
+        return [Fault(subject, self.path, *unlisted) for subject in subjects if subject not in self.modes] + [
+            Fault(subject, self.path, *unknown) for subject in self.modes if subject not in present
+        ]
+
+    def apply(self, df: pd.DataFrame, subject_column: str) -> DatasetSplits:
+        modes = df[subject_column].map(self.modes)
+        return DatasetSplits(df[modes == TRAIN], df[modes == VAL], df[modes == TEST], subject_column, allow_empty=True)
+
+
+def _rows_with(df: pd.DataFrame, column: str, wanted: Iterable[str]) -> pd.DataFrame:
+    values = {str(value) for value in wanted}
+    text = df[column].astype(str)
+    if unknown := sorted(values.difference(text)):
+        raise UserError(f"The split names {', '.join(unknown)}, which the data set's '{column}' column does not hold.")
+    return df[text.isin(values)]
+
+
+def _deal(groups: list[list[str]], shares: Mapping[ModelExecutionMode, float]) -> dict[ModelExecutionMode, list[str]]:
+    """Hand each group to the split that is furthest below its share, which spreads every run of groups evenly."""
+    dealt: dict[ModelExecutionMode, list[str]] = {mode: [] for mode in shares}
+    count = 0
+    for position, group in enumerate(groups):
+        count += len(group)
+        wanted = [mode for mode, share in shares.items() if share]
+        empty = [mode for mode in wanted if not dealt[mode]]
+        if len(groups) - position <= len(empty):
+            dealt[empty[0]] += group
+        else:
+            dealt[max(wanted, key=lambda mode: shares[mode] * count - len(dealt[mode]))] += group
+    return dealt

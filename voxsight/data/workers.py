@@ -1,0 +1,27 @@
+"""Doing one job per subject on all cores."""
+
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import joblib
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# Each thread holds one whole scan, so memory, not cores, is the limit on a large machine.
+_MOST_THREADS = 8
+
+
+def usable_cores() -> int:
+    """Cores that this process may use, within any container quota or affinity mask."""
+    return joblib.cpu_count()
+
+
+def map_in_threads(job: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """Results in order. Threads need no fork or shared memory, and zlib, NumPy and torch release the GIL."""
+    pool = ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS))
+    try:
+        yield from pool.map(job, items)
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,62 @@
+"""Errors that a user can mend. The command line prints them without a traceback."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+
+
+class UserError(Exception):
+    """A mistake in the settings or the data. The message says how to mend it."""
+
+
+class FileError(UserError):
+    """One file cannot be used."""
+
+    def __init__(self, path: Path, cause: str, fix: str) -> None:
+        super().__init__(f"{path}: {cause} {fix}")
+        self.path, self.cause, self.fix = path, cause, fix
+
+
+@dataclass(frozen=True)
+class Fault:
+    """One thing that is wrong with one subject."""
+
+    subject: str
+    path: Path | None
+    cause: str
+    fix: str
+
+    @classmethod
+    def from_error(cls, subject: str, error: FileError) -> "Fault":
+        return cls(subject, error.path, error.cause, error.fix)
+
+    def __str__(self) -> str:
+        where = f", {self.path}" if self.path else ""
+        return f"Subject {self.subject}{where}: {self.cause} {self.fix}"
+
+
+class DatasetError(UserError):
+    """Every fault of a data set, so that one round of mending is enough."""
+
+    def __init__(self, faults: Iterable[Fault]) -> None:
+        self.faults = list(faults)
+        count = f"{len(self.faults)} fault{'s' * (len(self.faults) != 1)}"
+        super().__init__("\n".join([f"The data set has {count}:", *(f"- {fault}" for fault in self.faults)]))
+
+
+class TrainingError(UserError):
+    """Training cannot go on."""
+
+
+def refuse(faults: Iterable[Fault]) -> None:
+    """Raise if there is any fault."""
+    if found := list(faults):
+        raise DatasetError(found)
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence, with a space before it, that offers the nearest known name. Empty if none is near."""
+    by_folded = {candidate.casefold(): candidate for candidate in known}
+    nearest = get_close_matches(name.casefold(), by_folded, n=1)
+    return f" Did you mean '{by_folded[nearest[0]]}'?" if nearest else ""

@@ -1,0 +1,1 @@
+"""Geometry, and readers and writers for every image format."""

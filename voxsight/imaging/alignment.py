@@ -1,0 +1,69 @@
+"""Bringing the files of one subject onto one grid."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from voxsight.errors import FileError
+from voxsight.imaging.formats import read_volume
+from voxsight.imaging.geometry import Grid, Volume
+
+_EXPORT_AGAIN = "Export it again from this image, so that it keeps the image's header."
+
+
+def read_channels(paths: Sequence[Path]) -> Volume:
+    """All channels of all files, on the first file's grid."""
+    first = read_volume(paths[0])
+    if len(paths) == 1:
+        return first
+    others = [_place(read_volume(path), path, first.grid, is_label=False) for path in paths[1:]]
+    return Volume(np.concatenate([first.voxels_CZYX, *others]), first.grid)
+
+
+def read_labels(path: Path, onto: Grid | None = None) -> np.ndarray:
+    """A label map as whole numbers with axes (Z, Y, X), on the image's grid."""
+    volume = read_volume(path)
+    voxels_CZYX = volume.voxels_CZYX
+    if len(voxels_CZYX) > 1:
+        raise FileError(path, f"The labels have {len(voxels_CZYX)} channels.", "Save one value per voxel.")
+    if voxels_CZYX.dtype.kind == "f":
+        rounded = np.rint(voxels_CZYX)
+        if not (np.abs(voxels_CZYX - rounded) < 1e-3).all():
+            fix = "Resample labels with nearest-neighbour interpolation."
+            raise FileError(path, "The labels hold fractions or NaN.", fix)
+        voxels_CZYX = rounded
+    if voxels_CZYX.min() < 0 or (highest := int(voxels_CZYX.max())) >= 2**16:
+        raise FileError(path, "The labels hold values outside 0 to 65535.", "Number the structures from 1.")
+    volume = Volume(voxels_CZYX.astype(np.min_scalar_type(highest), copy=False), volume.grid)
+    return (_place(volume, path, onto, is_label=True) if onto else volume.voxels_CZYX)[0]
+
+
+def read_mask(path: Path, onto: Grid) -> np.ndarray:
+    """A file with one structure, saved as 0 and any one other value."""
+    labels_ZYX = read_labels(path, onto)
+    mask_ZYX = labels_ZYX > 0
+    if np.count_nonzero(labels_ZYX == max(labels_ZYX.max(), 1)) != np.count_nonzero(mask_ZYX):
+        cause = f"A mask has one value besides 0, but this one has {np.unique(labels_ZYX)[1:6].tolist()}."
+        raise FileError(path, cause, "Save each structure in a file of its own.")
+    return mask_ZYX
+
+
+def _place(volume: Volume, path: Path, onto: Grid, *, is_label: bool) -> np.ndarray:
+    turned = volume.oriented_like(onto)
+    if turned.grid.matches(onto, tolerance_voxels=0.5 if is_label else 0.1):
+        return turned.voxels_CZYX
+    grids = f"(this file: {volume.grid}; the image: {onto})"
+    if not (volume.grid.is_placed and onto.is_placed):
+        raise FileError(path, f"It differs from the image, and one of them has no position {grids}.", _EXPORT_AGAIN)
+    # A second scan may have moved a little. Labels of the image's very shape were drawn on it, and cannot have.
+    at_origin = not volume.grid.index_zyx_to_ras_mm[:3, 3].any()
+    if volume.grid.shape_zyx == onto.shape_zyx and (is_label or at_origin):
+        raise FileError(path, f"It has the image's shape but another position {grids}.", _EXPORT_AGAIN)
+    if not volume.grid.overlaps(onto):
+        raise FileError(path, f"It does not overlap the image {grids}.", _EXPORT_AGAIN)
+    if is_label:
+        labelled_N3 = np.argwhere(volume.voxels_CZYX[0])
+        if len(labelled_N3) and onto.contains(labelled_N3, of=volume.grid).mean() < 0.5:
+            raise FileError(path, f"Most of its labels lie outside the image {grids}.", _EXPORT_AGAIN)
+    return volume.resampled(onto=onto, nearest=is_label).voxels_CZYX

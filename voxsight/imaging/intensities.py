@@ -1,0 +1,38 @@
+"""Making intensities comparable between scans."""
+
+import numpy as np
+import torch
+
+_MOST_SAMPLES = 200_000
+_KNEE, _LIMIT = 3.0, 10.0
+
+
+def with_finite_voxels(voxels_CZYX: np.ndarray) -> np.ndarray:
+    """NaN and -inf become the channel's lowest value, and +inf its highest."""
+    if voxels_CZYX.dtype.kind != "f" or np.isfinite(voxels_CZYX).all():
+        return voxels_CZYX
+    repaired = voxels_CZYX.copy()
+    for channel in repaired:
+        finite = channel[np.isfinite(channel)]
+        low, high = (finite.min(), finite.max()) if finite.size else (0, 0)
+        np.nan_to_num(channel, copy=False, nan=low, neginf=low, posinf=high)
+    return repaired
+
+
+def sample_of(values: np.ndarray, count: int = _MOST_SAMPLES) -> np.ndarray:
+    """At most `count` of the values, the same ones each time."""
+    if values.size > count:
+        return values[np.unravel_index(np.random.default_rng(0).integers(values.size, size=count), values.shape)]
+    return values.ravel()
+
+
+def robust_mean_and_spread(values: np.ndarray) -> tuple[float, float]:
+    """Mean and standard deviation that a few enormous outliers do not move."""
+    sample = sample_of(values).astype(np.float64)
+    clipped = sample.clip(*np.percentile(sample, [0.5, 99.5]))
+    return float(clipped.mean()), float(clipped.std() or sample.std() or 1.0)
+
+
+def standardise(values: torch.Tensor, mean: float, spread: float) -> torch.Tensor:
+    """A z-score, in place. Its tails are compressed and not cut, so that a small bright lesion stays visible."""
+    return values.sub_(mean).div_(spread * _KNEE).asinh_().mul_(_KNEE).clamp_(-_LIMIT, _LIMIT)

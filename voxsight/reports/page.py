@@ -1,0 +1,50 @@
+"""One self-contained HTML page."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import jinja2
+import pandas as pd
+
+from voxsight.files import atomic_path
+from voxsight.reports.plots import Picture
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    text: str = ""
+    table: pd.DataFrame | None = None
+    pictures: Sequence[Picture] = ()
+    is_folded: bool = False
+
+
+@dataclass(frozen=True)
+class Findings:
+    """The outcome of a test."""
+
+    headline: str
+    scores: dict[str, float] = field(default_factory=dict)
+    sections: Sequence[Section] = ()
+
+
+def write_page(
+    path: Path, *, title: str, subtitle: str, headline: str, warnings: Sequence[str], sections: Sequence[Section]
+) -> None:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("voxsight.reports", "."), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters["cell"] = _cell
+    page = environment.get_template("page.html").render(
+        title=title, subtitle=subtitle, headline=headline, warnings=warnings, sections=sections
+    )
+    with atomic_path(path) as partial:
+        partial.write_text(page, encoding="utf-8")
+
+
+def _cell(value: object) -> object:
+    if not isinstance(value, float):
+        return value
+    return "n/a" if math.isnan(value) else f"{value:.3f}" if abs(value) < 100 else f"{value:.1f}"

@@ -1,0 +1,114 @@
+from typing import TYPE_CHECKING, Annotated, NamedTuple
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from voxsight.settings import Choice, SettingsError, Share
+from voxsight.training.config import ModelConfigBase
+
+if TYPE_CHECKING:
+    from voxsight.segmentation.pipeline import SegmentationPipeline
+    from voxsight.segmentation.plan import SegmentationPlan
+    from voxsight.training.steps import LossFunction
+
+Names = Annotated[list[str], Field(min_length=1)]
+
+
+class SegmentationLoss(Choice):
+    SoftDice = "SoftDice"
+    CrossEntropy = "CrossEntropy"
+    Focal = "Focal"
+    Mixture = "Mixture"
+
+
+class PhotometricNormalizationMethod(Choice):
+    Unchanged = "None"
+    SimpleNorm = "Simple Norm"
+    CtWindow = "CT Window"
+
+
+class MixtureLossComponent(NamedTuple):
+    weight: PositiveFloat
+    loss_type: SegmentationLoss
+    class_weight_power: NonNegativeFloat = 0.0
+
+
+class SegmentationModelBase(ModelConfigBase):
+    """Segmentation"""
+
+    image_channels: Names | None = None
+    """The image channels that the network sees, in order. Unset: all that the data set has."""
+    ground_truth_ids: Names | None = None
+    """The structures to learn. Unset: all that the data set has."""
+    mask_id: str | None = None
+    """The dataset.csv channel outside which everything is background."""
+    working_spacing: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None
+    """The voxel size in mm (Z, Y, X) at which the network works. Masks always come back on the input's grid."""
+    norm_method: PhotometricNormalizationMethod | None = None
+    """Simple Norm is a z-score within each scan. CT Window maps one fixed range of values for all scans."""
+    level: float | None = None
+    """CT Window: the centre of the range. Unset: taken from the training structures."""
+    window: PositiveFloat | None = None
+    """CT Window: the width of the range. Unset: taken from the training structures."""
+    crop_size: tuple[PositiveInt, PositiveInt, PositiveInt] | None = None
+    """The training patch, in working voxels (Z, Y, X)."""
+    class_weights: list[Share] | None = None
+    """The chance of centring a patch on each class. The first entry is the chance of a patch anywhere."""
+    feature_channels: Annotated[list[PositiveInt], Field(min_length=1)] | None = None
+    """The U-Net's width at each level. A single number is the first level's, and is doubled for each next one."""
+    mirror_left_right: bool | None = None
+    """Mirror patches at random. Unset: only if no structure keeps to one side."""
+    augmentation_strength: Annotated[float, Field(ge=0, le=2)] | None = None
+    """Scales all random rotation, zoom and intensity change. 0 turns them off."""
+    loss_type: SegmentationLoss = SegmentationLoss.Mixture
+    """The loss. Mixture adds up mixture_loss_components."""
+    mixture_loss_components: Annotated[list[MixtureLossComponent], Field(min_length=1)] = [
+        MixtureLossComponent(0.5, SegmentationLoss.SoftDice),
+        MixtureLossComponent(0.5, SegmentationLoss.CrossEntropy),
+    ]
+    """Weight, loss type and class weight power of each part. As a flag: [[0.5,"SoftDice",0],[0.5,"Focal",0.2]]."""
+    loss_class_weight_power: NonNegativeFloat | None = None
+    """Outside a mixture, weight each class by its voxel count in the batch to minus this power."""
+    focal_loss_gamma: NonNegativeFloat = 1.0
+    """How strongly the focal loss discounts easy voxels."""
+    largest_connected_component_foreground_classes: list[str] | None = None
+    """Structures of which only the largest piece is kept. Unset: those that are one piece in the training labels."""
+    surface_dice_tolerance_mm: PositiveFloat = 2.0
+    """The distance within which two surfaces agree."""
+
+    def get_loss_function(self) -> "LossFunction":
+        """A function of logits (B, K, Z, Y, X) and class indices (B, Z, Y, X). Index K marks a voxel to leave out."""
+        from voxsight.segmentation.losses import create_loss
+
+        return create_loss(self)
+
+    def create_pipeline(self) -> "SegmentationPipeline":
+        from voxsight.segmentation.pipeline import SegmentationPipeline
+
+        return SegmentationPipeline(self)
+
+    def validate(self) -> None:  # type: ignore[override]
+        super().validate()
+        if (self.level is None) != (self.window is None):
+            raise SettingsError("Set level and window together.")
+        if self.window and self.norm_method not in (None, PhotometricNormalizationMethod.CtWindow):
+            raise SettingsError("level and window apply only to norm_method='CT Window'.")
+        if self.class_weights is not None and abs(sum(self.class_weights) - 1) > 1e-3:
+            raise SettingsError(f"class_weights must add up to 1, but add up to {sum(self.class_weights):g}.")
+        if any(part.loss_type is SegmentationLoss.Mixture for part in self.mixture_loss_components):
+            raise SettingsError("A part of mixture_loss_components cannot be a Mixture itself.")
+        names = [*(self.image_channels or []), *(self.ground_truth_ids or [])]
+        if repeated := sorted({name for name in names if names.count(name) > 1}):
+            raise SettingsError(f"image_channels and ground_truth_ids name {', '.join(repeated)} twice.")
+
+    @property
+    def plan(self) -> "SegmentationPlan":
+        return super().plan  # type: ignore[return-value]
+
+    @property
+    def number_of_classes(self) -> int:
+        """The network's output channels, with the background."""
+        return self.plan.labels.class_count
+
+    @property
+    def number_of_image_channels(self) -> int:
+        return len(self.plan.normalisation)

@@ -1,0 +1,230 @@
+"""Choosing every setting from the training data, the device and the time. No rule sees a data set's name."""
+
+import math
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from voxsight.errors import UserError, did_you_mean
+from voxsight.segmentation.config import PhotometricNormalizationMethod as Method
+from voxsight.segmentation.config import SegmentationModelBase
+from voxsight.segmentation.layouts import Catalogue
+from voxsight.segmentation.networks import total_stride
+from voxsight.segmentation.plan import Labels, Normalisation, SegmentationPlan
+from voxsight.segmentation.sizing import Demand, Size, fit
+from voxsight.segmentation.survey import ClassFacts, SubjectFacts
+from voxsight.segmentation.windows import VALIDATION_OVERLAP, window_for, window_starts
+from voxsight.settings import SettingsError
+from voxsight.training.planning import Planner
+
+# The share of the convolution rate that a whole step reaches, and what a step costs however small it is.
+_EFFICIENCY, _STEP_SECONDS = 0.7, 0.012
+# 700 steps suit a minute on two cores. More compute goes about equally into more steps and into larger ones.
+_REFERENCE_FLOPS, _REFERENCE_STEPS, _STEPS_POWER = 5.5e12, 700, 0.45
+_MOST_VIEWS_OF_A_VOXEL = 400
+_VALIDATION_SHARE, _FEWEST_EPOCHS = 0.04, 4
+_ANYWHERE_CHANCE = 0.3
+_AIR_HU = -900
+_SMALLEST_VIEW_VOXELS = 64
+
+
+def plan_segmentation(
+    config: SegmentationModelBase,
+    planner: Planner,
+    catalogue: Catalogue,
+    train: Sequence[SubjectFacts],
+    val: Sequence[SubjectFacts],
+) -> SegmentationPlan:
+    labels = catalogue.labels
+    if not any(subject.classes for subject in train):
+        raise UserError("No training subject has a labelled voxel. Check the label files.")
+    planner.choose("image_channels", catalogue.image_channels, "from the data set")
+    planner.choose("ground_truth_ids", list(labels.structures), "from the data set")
+    planner.choose("mask_id", catalogue.mask_id, "from the data set")
+    planner.record("labels", labels, "the label values of each structure, which predictions use too")
+    _choose_normalisation(config, planner, catalogue, train)
+    size = _choose_size(config, planner, catalogue, train)
+    _choose_schedule(config, planner, size, train, val)
+    _choose_sampling(planner, labels, train)
+    planner.choose_optimizer(muon_rate=0.01, weight_decay=0.01, reason="suits a normalised U-Net")
+    planner.choose("mean_teacher_alpha", 0.0, "a rate that falls to zero averages the weights already")
+    planner.choose_monitor("Dice/AverageAcrossStructures", has_validation=bool(val))
+    _choose_cleaning(planner, labels, train)
+    return planner.finish(SegmentationPlan)
+
+
+def _facts_of(train: Sequence[SubjectFacts], index: int) -> list[ClassFacts]:
+    return [subject.classes[index] for subject in train if index in subject.classes]
+
+
+def _seen_classes(train: Sequence[SubjectFacts]) -> list[int]:
+    return sorted({index for subject in train for index in subject.classes})
+
+
+def _choose_normalisation(
+    config: SegmentationModelBase, planner: Planner, catalogue: Catalogue, train: Sequence[SubjectFacts]
+) -> None:
+    methods, reasons = [], []
+    for channel, stored in enumerate(catalogue.channel_indices):
+        name = catalogue.stored_channels[stored]
+        # Air is at -1000 in every CT, and padding is seldom below -3100.
+        shows_air = np.mean([-3100 <= subject.lowest_values[channel] <= _AIR_HU for subject in train]) > 0.9
+        is_ct = "ct" in re.split(r"[^a-z]+", name.casefold()) or shows_air or config.window is not None
+        method = config.norm_method or (Method.CtWindow if is_ct else Method.SimpleNorm)
+        if method is not Method.CtWindow:
+            methods.append(Normalisation(method=method))
+            reasons.append(f"{name}: " + ("set in the config" if config.norm_method else "scaled within each scan"))
+            continue
+        if config.level is not None and config.window is not None:
+            mean, spread = config.level, config.window / 2
+            low, high = mean - spread, mean + spread
+            reasons.append(f"{name}: the level and window set in the config")
+        else:
+            values = np.concatenate([facts.intensities[channel] for one in train for facts in one.classes.values()])
+            low, high = np.percentile(values, [0.5, 99.5])
+            mean, spread = values.clip(low, high).mean(), values.clip(low, high).std() or 1.0
+            low, high = min(low, mean - 3 * spread), max(high, mean + 3 * spread)
+            reasons.append(f"{name}: CT, so one window for all scans, around the structures' values")
+        methods.append(Normalisation(method=method, low=low, high=high, mean=mean, spread=spread))
+    if config.norm_method or config.window or len(planner.given("normalisation") or []) != len(methods):
+        planner.record("normalisation", methods, "; ".join(reasons))
+    else:
+        planner.choose("normalisation", methods, "")
+
+
+def _compute(planner: Planner) -> float:
+    return planner.seconds * planner.device.flops * _EFFICIENCY
+
+
+def _step_flops(planner: Planner) -> float:
+    steps = _REFERENCE_STEPS * (_compute(planner) / _REFERENCE_FLOPS) ** _STEPS_POWER
+    return _compute(planner) / min(steps, planner.seconds / _STEP_SECONDS / 3)
+
+
+def _choose_size(
+    config: SegmentationModelBase, planner: Planner, catalogue: Catalogue, train: Sequence[SubjectFacts]
+) -> Size:
+    spacing = np.median([subject.spacing_zyx for subject in train], axis=0)
+    extent_mm = np.median([np.multiply(subject.content_shape, subject.spacing_zyx) for subject in train], axis=0)
+    spans_mm = [
+        np.ptp([edge for facts in subject.classes.values() for edge in (facts.low_mm, facts.high_mm)], axis=0)
+        for subject in train
+        if subject.classes
+    ]
+    thicknesses = [
+        np.median([facts.thickness_mm for facts in _facts_of(train, index)]) for index in _seen_classes(train)
+    ]
+    demand = Demand(
+        spacing=spacing,
+        view_mm=np.minimum(
+            extent_mm, np.maximum(2 * np.median(spans_mm, axis=0), _SMALLEST_VIEW_VOXELS * spacing.min())
+        ),
+        is_flat=np.median([subject.content_shape for subject in train], axis=0) <= 1,
+        thinnest_mm=float(min(thicknesses)),
+        channels=len(catalogue.channel_indices),
+        classes=catalogue.labels.class_count,
+        batch=config.train_batch_size or 2,
+        fixed_spacing=planner.given("working_spacing"),
+        fixed_patch=config.crop_size,
+        fixed_widths=config.feature_channels,
+        fixed_levels=None if config.feature_channels else planner.given("levels"),
+        is_custom_network=config.has_custom_network,
+    )
+    size = fit(demand, _step_flops(planner), 0.6 * planner.device.memory_bytes)
+    median = f"the median spacing, {' x '.join(f'{mm:.3g}' for mm in spacing)} mm"
+    is_coarser = not np.allclose(size.spacing, spacing, rtol=0.01)
+    reason = f"coarser than {median}, for a wider view in the time" if is_coarser else median
+    planner.choose("working_spacing", size.spacing, reason)
+    view = " x ".join(f"{mm:.0f}" for mm in np.multiply(size.patch, size.spacing))
+    planner.choose("crop_size", size.patch, f"a view of {view} mm: as much around the structures as a step affords")
+    if config.has_custom_network:
+        planner.record("levels", [], "create_model brings the network")
+    elif config.feature_channels:
+        planner.record("levels", size.levels, "a U-Net with the feature_channels set in the config")
+    else:
+        planner.choose("levels", size.levels, f"the {size.design.name} U-Net: the richest that time and memory afford")
+    if not config.has_custom_network and np.remainder(size.patch, multiple := total_stride(size.levels)).any():
+        raise SettingsError(f"crop_size must be a multiple of {multiple} for the model that is fine-tuned.")
+    return size
+
+
+def _choose_schedule(
+    config: SegmentationModelBase,
+    planner: Planner,
+    size: Size,
+    train: Sequence[SubjectFacts],
+    val: Sequence[SubjectFacts],
+) -> None:
+    def working_shape(subject: SubjectFacts) -> list[int]:
+        return np.ceil(np.multiply(subject.content_shape, subject.spacing_zyx) / size.spacing).astype(int).tolist()
+
+    def validation_flops(subject: SubjectFacts) -> float:
+        shape = working_shape(subject)
+        window = window_for(shape, size.patch, [] if config.has_custom_network else size.levels)
+        windows = max(len(window_starts(shape, window, VALIDATION_OVERLAP)), 2)
+        return windows * math.prod(window) / math.prod(size.patch) * size.patch_flops / 2.5
+
+    affordable = min(_step_flops(planner) / size.patch_flops, 0.6 * planner.device.memory_bytes / size.patch_bytes, 16)
+    batch = planner.choose("train_batch_size", max(int(affordable), 2), "as many patches as a step affords")
+    patches = batch * config.accumulate_grad_batches
+    step_seconds = _STEP_SECONDS + patches * size.patch_flops / (planner.device.flops * _EFFICIENCY)
+    steps = max(round(planner.seconds / step_seconds), 1)
+    if not config.max_time:
+        voxels = sum(max(math.prod(working_shape(subject)), math.prod(size.patch)) for subject in train)
+        steps = min(steps, max(round(_MOST_VIEWS_OF_A_VOXEL * voxels / (patches * math.prod(size.patch))), 500))
+    allowed_flops = _VALIDATION_SHARE * _compute(planner)
+    costs = np.cumsum([validation_flops(subject) for subject in val])
+    count = min(max(int((costs * _FEWEST_EPOCHS <= 2 * allowed_flops).sum()), 2), len(val))
+    reason = "the whole validation split" if count == len(val) else "more would take too much of the time"
+    planner.record("validation_subjects", count, reason)
+    epochs = min(max(allowed_flops / costs[count - 1] if count else math.inf, _FEWEST_EPOCHS), max(10, steps / 250))
+    if config.num_epochs:
+        planner.choose_length(steps, math.ceil(len(train) / patches), "one patch from each training subject")
+    else:
+        planner.choose_length(steps, math.ceil(steps / int(epochs)), "so that validation takes little of the time")
+
+
+def _choose_sampling(planner: Planner, labels: Labels, train: Sequence[SubjectFacts]) -> None:
+    foreground = labels.class_count - 1
+    weights = [_ANYWHERE_CHANCE, *[(1 - _ANYWHERE_CHANCE) / foreground] * foreground]
+    if len(planner.choose("class_weights", weights, "every structure is seen equally often")) != len(weights):
+        raise SettingsError(f"class_weights needs {len(weights)} values: the background's, then one for each class.")
+    sided_classes = {index for index in _seen_classes(train) if _keeps_to_one_side(train, index)}
+    sided = [name for name in labels.structures if sided_classes.intersection(labels.classes_of(name))]
+    reason = f"one side holds {', '.join(sided[:4])}" if sided else "no structure keeps to one side"
+    planner.choose("mirror_left_right", not sided, reason)
+    planner.choose("augmentation_strength", 1.0, "rotation, zoom and intensity change")
+
+
+def _keeps_to_one_side(train: Sequence[SubjectFacts], index: int) -> bool:
+    """Judged by position and not by name: against the middle of the image, and against that of all structures."""
+    offsets = []
+    for subject in train:
+        if facts := subject.classes.get(index):
+            edges = [edge[2] for other in subject.classes.values() for edge in (other.low_mm, other.high_mm)]
+            middles = np.array([0.0, (min(edges) + max(edges)) / 2])
+            offsets.append((facts.centre_mm[2] - middles) / (facts.high_mm[2] - facts.low_mm[2]))
+    return bool((np.abs(np.median(offsets, axis=0)) > 0.2).any())
+
+
+def _choose_cleaning(planner: Planner, labels: Labels, train: Sequence[SubjectFacts]) -> None:
+    def is_one_piece(structure: str) -> bool:
+        first, *others = labels.classes_of(structure)
+        facts = _facts_of(train, first)
+        # Only an organ that every subject has: a lesion may be single in training and multiple in the next patient.
+        is_organ = len(facts) == len(train) and _stays_in_place(facts)
+        return not others and is_organ and sum(one.largest_piece_share > 0.95 for one in facts) >= 0.95 * len(facts)
+
+    name = "largest_connected_component_foreground_classes"
+    whole = [structure for structure in labels.structures if is_one_piece(structure)]
+    for structure in planner.choose(name, whole, "one piece, in one place, throughout the training labels"):
+        if structure not in labels.structures:
+            raise SettingsError(
+                f"{name} names '{structure}', which is no structure.{did_you_mean(structure, labels.structures)}"
+            )
+
+
+def _stays_in_place(facts: Sequence[ClassFacts]) -> bool:
+    size_mm = np.median([np.subtract(one.high_mm, one.low_mm) for one in facts], axis=0)
+    return bool((np.std([one.centre_mm for one in facts], axis=0) < 0.5 * size_mm.max()).all())

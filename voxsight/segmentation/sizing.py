@@ -1,0 +1,142 @@
+"""Fitting spacing, patch and network into what one training step may cost."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from voxsight.imaging.geometry import Shape, Spacing
+from voxsight.segmentation.networks import cost_per_voxel, total_stride
+from voxsight.segmentation.plan import Level
+
+# Sampling, the loss and normalisation, as the convolution operations that take as long.
+_FLOPS_PER_VOXEL, _FLOPS_PER_VOXEL_AND_CLASS = 6000, 1500
+_SMALLEST_STRIDED_SIDE = 7
+# Most published networks halve their input four times.
+_CUSTOM_NETWORK_MULTIPLE = 16
+_LARGEST_PATCH_VOXELS = 160**3
+# The thinnest structure keeps this many voxels across: comfortably, and at the very least.
+_AMPLE_VOXELS_ACROSS, _FEWEST_VOXELS_ACROSS = 16, 4
+_RUNG = 1.05
+
+
+@dataclass(frozen=True)
+class Design:
+    name: str
+    widths: tuple[int, ...]
+    convolutions: tuple[int, ...]
+    has_strided_entry: bool
+
+
+# The richest first.
+DESIGNS = (
+    Design("large", (32, 64, 128, 256, 320, 320), (2, 3, 4, 4, 4, 4), has_strided_entry=False),
+    Design("standard", (32, 64, 128, 256, 320, 320), (2, 2, 2, 2, 2, 2), has_strided_entry=False),
+    Design("narrow", (16, 32, 64, 128, 192), (1, 2, 2, 2, 2), has_strided_entry=False),
+    Design("small", (32, 48, 64, 96, 128), (2, 2, 2, 2, 2), has_strided_entry=True),
+    Design("tiny", (16, 32, 48, 64), (1, 2, 2, 2), has_strided_entry=True),
+)
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What the data asks for, and what the user has fixed."""
+
+    spacing: np.ndarray
+    view_mm: np.ndarray
+    is_flat: np.ndarray
+    thinnest_mm: float
+    channels: int
+    classes: int
+    batch: int
+    fixed_spacing: Spacing | None = None
+    fixed_patch: Shape | None = None
+    fixed_widths: list[int] | None = None
+    fixed_levels: list[Level] | None = None
+    is_custom_network: bool = False
+
+
+@dataclass(frozen=True)
+class Size:
+    design: Design
+    spacing: Spacing
+    patch: Shape
+    levels: list[Level]
+    patch_flops: float
+    """To train on one patch."""
+    patch_bytes: float
+
+
+def fit(demand: Demand, step_flops: float, memory_bytes: float) -> Size:
+    """The richest design that affords the wanted view at full resolution, or else the cheapest, cut down to fit."""
+
+    def affords(size: Size) -> bool:
+        return demand.batch * size.patch_flops <= step_flops and demand.batch * size.patch_bytes <= memory_bytes
+
+    spacing = np.array(demand.fixed_spacing or demand.spacing)
+    view_mm = demand.view_mm
+    while math.prod(np.where(demand.is_flat, 1, view_mm / spacing)) > _LARGEST_PATCH_VOXELS:
+        view_mm = _narrower(view_mm, demand.is_flat)
+    # A rich network on somewhat less than the whole view still beats a poor one on all of it.
+    for design in DESIGNS[:-1]:
+        trial_mm = view_mm
+        while not affords(size := _size(demand, design, spacing, trial_mm)) and math.prod(size.patch) > 112**3:
+            if demand.fixed_patch:
+                break
+            trial_mm = _narrower(trial_mm, demand.is_flat)
+        if affords(size):
+            return size
+    finest = spacing[~demand.is_flat].min()
+    while not affords(size := _size(demand, DESIGNS[-1], spacing, view_mm)):
+        if demand.fixed_patch or (view_mm / spacing)[~demand.is_flat].max() <= 24:
+            break
+        if not demand.fixed_spacing and finest * _RUNG <= demand.thinnest_mm / _FEWEST_VOXELS_ACROSS:
+            finest *= _RUNG
+            spacing = np.maximum(spacing, finest)
+        else:
+            finest = math.inf
+        if finest > demand.thinnest_mm / _AMPLE_VOXELS_ACROSS:
+            view_mm = _narrower(view_mm, demand.is_flat)
+    return size
+
+
+def _narrower(view_mm: np.ndarray, is_flat: np.ndarray) -> np.ndarray:
+    return np.minimum(view_mm, view_mm[~is_flat].max() / _RUNG)
+
+
+def _size(demand: Demand, design: Design, spacing: np.ndarray, view_mm: np.ndarray) -> Size:
+    patch = np.array(demand.fixed_patch or np.where(demand.is_flat, 1, np.maximum(view_mm / spacing, 2).round()), int)
+    levels = demand.fixed_levels or _levels(demand, design, spacing, patch)
+    if not demand.fixed_patch:
+        multiple = np.array(total_stride(levels))
+        if demand.is_custom_network:
+            multiple = np.where(demand.is_flat, 1, _CUSTOM_NETWORK_MULTIPLE)
+        patch = np.maximum(np.round(patch / multiple), 1).astype(int) * multiple
+    products, values = cost_per_voxel(demand.channels, demand.classes, levels)
+    voxels = math.prod(patch.tolist())
+    flops = voxels * (6 * products + _FLOPS_PER_VOXEL + _FLOPS_PER_VOXEL_AND_CLASS * demand.classes)
+    z, y, x = patch.tolist()
+    z_mm, y_mm, x_mm = demand.fixed_spacing or (float(f"{mm:.4g}") for mm in spacing)
+    return Size(design, (z_mm, y_mm, x_mm), (z, y, x), levels, flops, voxels * 4 * (2 * values + 10 * demand.classes))
+
+
+def _levels(demand: Demand, design: Design, spacing: np.ndarray, patch: np.ndarray) -> list[Level]:
+    """Each level halves the finer axes, so that thick slices are left alone until the others catch up."""
+    widths = list(design.widths)
+    if fixed := demand.fixed_widths:
+        widths = fixed if len(fixed) > 1 else [fixed[0] * 2**depth for depth in range(len(widths))]
+    levels: list[Level] = []
+    sides = patch.astype(float)
+    for depth, width in enumerate(widths):
+        can_halve = (sides >= _SMALLEST_STRIDED_SIDE) & ((sides % 2 == 0) | (not demand.fixed_patch))
+        if depth and not can_halve.any() and len(fixed or []) <= 1:
+            break
+        stride = np.ones(3, int)
+        if can_halve.any() and (depth or design.has_strided_entry):
+            stride += can_halve & (spacing < 1.8 * spacing[can_halve].min())
+        spacing, sides = spacing * stride, sides / stride
+        is_far = (patch == 1) | (spacing > 2.5 * spacing[patch == patch.max()].min())
+        kernel = np.where(is_far & (stride == 1), 1, 3)
+        convolutions = design.convolutions[min(depth, len(design.convolutions) - 1)]
+        levels.append(Level(channels=width, stride=tuple(stride), kernel=tuple(kernel), convolutions=convolutions))
+    return levels

@@ -1,0 +1,97 @@
+"""Loading one subject's files onto one grid."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from voxsight.errors import FileError
+from voxsight.imaging.alignment import read_channels, read_labels, read_mask
+from voxsight.imaging.geometry import Grid, Volume, bounding_box
+from voxsight.imaging.intensities import with_finite_voxels
+from voxsight.segmentation.layouts import Catalogue, SubjectFiles
+from voxsight.segmentation.plan import Labels
+
+_MARGIN_VOXELS = 2
+
+
+@dataclass(frozen=True)
+class Scan:
+    """An image in the standard orientation, with what is needed to go back to its file's."""
+
+    image: Volume
+    mask_ZYX: np.ndarray | None
+    source: Path
+    source_grid: Grid
+
+    def content_box(self) -> tuple[slice, ...]:
+        """The box outside which there is only padding, or nothing of the mask."""
+        if self.mask_ZYX is not None:
+            return bounding_box(self.mask_ZYX, _MARGIN_VOXELS)
+        varies_ZYX = np.logical_or.reduce([channel > channel.min() for channel in self.image.voxels_CZYX])
+        return bounding_box(varies_ZYX, _MARGIN_VOXELS)
+
+    def to_source_grid(self, voxels_ZYX: np.ndarray) -> Volume:
+        turned = Volume(voxels_ZYX[None], self.image.grid).oriented_like(self.source_grid)
+        return Volume(turned.voxels_CZYX, self.source_grid)
+
+
+def load_scan(files: SubjectFiles, stored_channels: list[str], channel_indices: list[int]) -> Scan:
+    source = files.images[0]
+    stored = read_channels(files.images)
+    if len(stored.voxels_CZYX) != len(stored_channels):
+        cause = f"The image has {len(stored.voxels_CZYX)} channels, where {stored_channels} are expected."
+        raise FileError(source, cause, "Give every subject the same channels.")
+    is_whole = channel_indices == list(range(len(stored_channels)))
+    voxels_CZYX = stored.voxels_CZYX if is_whole else stored.voxels_CZYX[channel_indices]
+    image = Volume(with_finite_voxels(voxels_CZYX), stored.grid).in_standard_orientation()
+    if all(channel.min() == channel.max() for channel in image.voxels_CZYX):
+        raise FileError(source, "Every voxel has the same value, or is NaN.", "Export the image again.")
+    mask_ZYX = _standard(read_mask(files.mask, stored.grid), stored.grid) if files.mask else None
+    if files.mask and mask_ZYX is not None and not mask_ZYX.any():
+        raise FileError(files.mask, "The mask is empty, so nothing is left of the image.", "Export the mask again.")
+    return Scan(image, mask_ZYX, source, stored.grid)
+
+
+def load_subject(catalogue: Catalogue, subject: str) -> tuple[Scan, np.ndarray]:
+    """The scan, and the class of each of its voxels."""
+    files = catalogue.subjects[subject]
+    scan = load_scan(files, catalogue.stored_channels, catalogue.channel_indices)
+    if files.label_map:
+        classes_ZYX = classes_from_label_map(files.label_map, scan.source_grid, catalogue.labels)
+    else:
+        classes_ZYX = _classes_from_masks(files.structure_masks, scan.source_grid, catalogue.labels)
+    return scan, _standard(classes_ZYX, scan.source_grid)
+
+
+def classes_from_label_map(path: Path, grid: Grid, labels: Labels) -> np.ndarray:
+    values_ZYX = read_labels(path, grid)
+    undeclared = labels.class_count + 1
+    class_of_value = np.full(2**16, undeclared, np.min_scalar_type(undeclared))
+    if labels.class_values == [0, 1] and not labels.unused_values and values_ZYX.max() == 255:
+        class_of_value[255] = 1  # A mask saved as black and white.
+    class_of_value[labels.unused_values] = 0
+    class_of_value[labels.class_values] = range(labels.class_count)
+    if labels.ignore_value is not None:
+        class_of_value[labels.ignore_value] = labels.class_count
+    classes_ZYX = class_of_value[values_ZYX]
+    if classes_ZYX.max() == undeclared:
+        strangers = np.unique(values_ZYX[classes_ZYX == undeclared])[:10].tolist()
+        cause = f"The labels hold {strangers}, which the data set does not declare."
+        raise FileError(path, cause, "Correct the labels, or add the values to dataset.json.")
+    return classes_ZYX
+
+
+def _classes_from_masks(paths: list[Path], grid: Grid, labels: Labels) -> np.ndarray:
+    classes_ZYX = np.zeros(grid.shape_zyx, np.min_scalar_type(labels.class_count))
+    for index, path in enumerate(paths, start=1):
+        mask_ZYX = read_mask(path, grid)
+        if shared := np.count_nonzero(taken := classes_ZYX[mask_ZYX]):
+            cause = f"The structure overlaps '{list(labels.structures)[taken.max() - 1]}' in {shared} voxels."
+            raise FileError(path, cause, "Subtract one from the other, or leave one out of ground_truth_ids.")
+        classes_ZYX[mask_ZYX] = index
+    return classes_ZYX
+
+
+def _standard(voxels_ZYX: np.ndarray, grid: Grid) -> np.ndarray:
+    return Volume(voxels_ZYX[None], grid).in_standard_orientation().voxels_CZYX[0]

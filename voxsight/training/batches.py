@@ -1,0 +1,60 @@
+"""Batches that are found by position, not by iteration, so that a resumed run meets the very same ones."""
+
+import random
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+
+
+class Stream(IntEnum):
+    """The independent uses of the run's seed."""
+
+    SETUP = 0
+    ORDER = 1
+    SAMPLE = 2
+    BATCH = 3
+    VALIDATION = 4
+
+
+def random_stream(seed: int, stream: Stream, position: int) -> np.random.Generator:
+    return np.random.default_rng([seed, stream, position])
+
+
+def seed_globals(seed: int, stream: Stream, position: int = 0) -> None:
+    """Seed the generators that dropout and users' code draw from. Nothing random carries over from before."""
+    value = int(random_stream(seed, stream, position).integers(2**32))
+    random.seed(value)
+    np.random.seed(value)
+    # torch.manual_seed would cost a millisecond a step in bookkeeping for devices that are not in use.
+    torch.default_generator.manual_seed(value)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(value)
+
+
+def shuffled_index(seed: int, count: int, position: int) -> int:
+    """The item at a position in an endless run of shuffled passes over `count` items."""
+    return int(_permutation(seed, count, position // count)[position % count])
+
+
+@lru_cache(maxsize=4)
+def _permutation(seed: int, count: int, number: int) -> np.ndarray:
+    return random_stream(seed, Stream.ORDER, number).permutation(count)
+
+
+class LazyBatches(Sequence[Any]):
+    """Makes each batch when it is asked for."""
+
+    def __init__(self, make: Callable[[Any], Any], keys: Sequence[Any]) -> None:
+        self._make, self._keys = make, keys
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return LazyBatches(self._make, self._keys[index])
+        return self._make(self._keys[index])

@@ -1,0 +1,93 @@
+"""The base class of all configs. It loads without torch or pandas, so that `--help` is quick."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+from pydantic import PrivateAttr
+
+from voxsight.data.modes import ModelExecutionMode
+from voxsight.parallel.config import DeviceSettings
+from voxsight.settings import SettingsError
+from voxsight.training.options import (
+    LRSchedulerType,
+    MonitoringSettings,
+    OptimizerSettings,
+    RunSettings,
+    ScheduleSettings,
+)
+from voxsight.training.plan import Plan
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from torch import nn
+
+    from voxsight.data.splits import DatasetSplits
+    from voxsight.training.callbacks import Callback
+    from voxsight.training.pipeline import Pipeline
+
+
+class ModelConfigBase(DeviceSettings, MonitoringSettings, ScheduleSettings, OptimizerSettings, RunSettings):
+    """Settings and hooks of a model. The planner chooses each field that is left as None."""
+
+    _pipeline: Any = PrivateAttr(None)
+    _plan: Any = PrivateAttr(None)
+    _planned_fields: frozenset[str] = PrivateAttr(frozenset())
+
+    def create_model(self) -> "nn.Module":
+        """The untrained network. The plan is made by now, and its choices are in this config's fields."""
+        return self.pipeline.create_network()
+
+    def get_model_train_test_dataset_splits(self, dataset_df: "pd.DataFrame") -> "DatasetSplits":
+        """The split in the data set's splits.csv, or else 70% training, 10% validation and 20% test, by group."""
+        return self.pipeline.default_splits(dataset_df)
+
+    def create_callbacks(self) -> "Sequence[Callback]":
+        """Your own callbacks."""
+        return []
+
+    def validate(self) -> None:  # type: ignore[override]
+        """Checks that span several fields. They run once all flags are applied."""
+        if self.l_rate_scheduler is LRSchedulerType.MultiStep and not self.l_rate_multi_step_milestones:
+            raise SettingsError("The MultiStep schedule needs l_rate_multi_step_milestones.")
+
+    def create_pipeline(self) -> "Pipeline[Any, Any]":
+        """Each model kind says here how it reads, plans, batches and tests."""
+        raise NotImplementedError(f"{type(self).__name__} is of no model kind: it has no create_pipeline method.")
+
+    def create_data_loaders(self) -> "dict[ModelExecutionMode, Sequence[Any]]":
+        """The batches of the first training epoch, and of validation."""
+        return {
+            ModelExecutionMode.TRAIN: self.pipeline.training_epoch(0),
+            ModelExecutionMode.VAL: self.pipeline.validation_batches(),
+        }
+
+    @property
+    def pipeline(self) -> "Pipeline[Any, Any]":
+        if self._pipeline is None:
+            self._pipeline = self.create_pipeline()
+        return self._pipeline
+
+    @property
+    def plan(self) -> Plan:
+        """What the planner chose. The first use reads the data set."""
+        if self._plan is None:
+            self.adopt(self.pipeline.create_plan())
+        return self._plan
+
+    @property
+    def has_custom_network(self) -> bool:
+        return type(self).create_model is not ModelConfigBase.create_model
+
+    def adopt(self, plan: Plan) -> None:
+        """Follow a plan, and show its choices in the fields that were left unset."""
+        self._plan = plan
+        unset = [name for name in type(plan).model_fields if self.__dict__.get(name, ...) is None]
+        self.__dict__.update({name: getattr(plan, name) for name in unset})
+        self._planned_fields |= frozenset(unset)
+
+    def unplanned_copy(self) -> Self:
+        """A copy with only what the user set, so that one config can serve several runs."""
+        unchanged = [name for name in self._planned_fields if getattr(self, name) is getattr(self._plan, name)]
+        copied = self.model_copy(update=dict.fromkeys(unchanged))
+        copied._pipeline, copied._plan, copied._planned_fields = None, None, frozenset()
+        return copied

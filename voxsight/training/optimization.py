@@ -1,0 +1,67 @@
+"""Turning a loss into new weights: optimisers, clipping and the moving average."""
+
+import math
+from typing import Any
+
+import torch
+from torch import nn
+
+from voxsight.training.config import ModelConfigBase
+from voxsight.training.muon import Muon
+from voxsight.training.options import OptimizerType
+
+
+def create_optimizer(config: ModelConfigBase, model: nn.Module) -> torch.optim.Optimizer:
+    plan = config.plan
+    trainable = [weights for weights in model.parameters() if weights.requires_grad]
+    # Biases and normalisation scales are not decayed.
+    groups: list[dict[str, Any]] = [
+        {"params": [weights for weights in trainable if weights.ndim > 1], "weight_decay": plan.weight_decay},
+        {"params": [weights for weights in trainable if weights.ndim <= 1], "weight_decay": 0.0},
+    ]
+    adam: dict[str, Any] = {"lr": plan.l_rate, "betas": config.adam_betas, "eps": config.opt_eps}
+    match plan.optimizer_type:
+        case OptimizerType.Muon:
+            return Muon(groups, **adam)
+        case OptimizerType.AdamW:
+            return torch.optim.AdamW(groups, **adam)
+        case OptimizerType.Adam | OptimizerType.AMSGrad:
+            return torch.optim.Adam(groups, amsgrad=plan.optimizer_type is OptimizerType.AMSGrad, **adam)
+        case OptimizerType.SGD:
+            return torch.optim.SGD(groups, plan.l_rate, momentum=config.momentum)
+        case OptimizerType.RMSprop:
+            return torch.optim.RMSprop(groups, plan.l_rate, config.rms_alpha, config.opt_eps, momentum=config.momentum)
+
+
+def update_weights(
+    config: ModelConfigBase, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler | None
+) -> float:
+    """Clip the gradients and take one step, unless they are not finite. Returns their norm before clipping."""
+    parameters = [weights for group in optimizer.param_groups for weights in group["params"]]
+    if scaler:
+        scaler.unscale_(optimizer)
+    gradients = [weights.grad for weights in parameters if weights.grad is not None]
+    norm = nn.utils.get_total_norm(gradients, foreach=True)
+    if math.isfinite(value := norm.item()):
+        limit = config.gradient_clip_val
+        if limit > 0 and config.gradient_clip_algorithm == "value":
+            nn.utils.clip_grad_value_(parameters, limit, foreach=True)
+        elif 0 < limit < value:
+            nn.utils.clip_grads_with_norm_(parameters, limit, norm, foreach=True)
+        if scaler:
+            scaler.step(optimizer)
+        else:
+            optimizer.step()
+    if scaler:
+        scaler.update()
+    return value
+
+
+@torch.no_grad()
+def move_average(average: nn.Module, model: nn.Module, alpha: float) -> None:
+    """average = alpha * average + (1 - alpha) * model, for weights and normalisation statistics alike."""
+    old, new = (
+        [tensor for tensor in (*module.parameters(), *module.buffers()) if tensor.is_floating_point()]
+        for module in (average, model)
+    )
+    torch.optim.swa_utils.get_ema_multi_avg_fn(alpha)(old, new, None)

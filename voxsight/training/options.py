@@ -1,0 +1,143 @@
+"""The settings that all model kinds share, in the groups that `--help` shows."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from voxsight.settings import Choice, Decay, Seconds, Settings, Share
+
+
+class OptimizerType(Choice):
+    Muon = "Muon"
+    AdamW = "AdamW"
+    Adam = "Adam"
+    AMSGrad = "AMSGrad"
+    SGD = "SGD"
+    RMSprop = "RMSprop"
+
+
+class LRSchedulerType(Choice):
+    Polynomial = "Polynomial"
+    Cosine = "Cosine"
+    Exponential = "Exponential"
+    Step = "Step"
+    MultiStep = "MultiStep"
+    ReduceOnPlateau = "ReduceOnPlateau"
+
+
+class LRWarmUpType(Choice):
+    NoWarmUp = "NoWarmUp"
+    Linear = "Linear"
+
+
+class RunSettings(Settings):
+    """Data, time and output"""
+
+    local_dataset: Path | None = None
+    """The data set's folder. It is only read."""
+    output_to: Path = Path("outputs")
+    """The folder in which the run's own folder is made."""
+    max_time: Seconds | None = None
+    """Time for training with its validation, such as 90s, 10m or 2h. The plan and the schedule fit themselves to it."""
+    num_epochs: PositiveInt | None = None
+    """The number of epochs. With max_time too, training ends at whichever comes first."""
+    random_seed: NonNegativeInt = 42
+    """Seeds the weights, the sampling and the augmentation, but not the split."""
+    local_weights_path: Path | None = None
+    """A model folder to fine-tune. Its structures or classes may differ from this data set's."""
+    dataset_csv: str = "dataset.csv"
+    """The table's name within the data set's folder. It may be gzipped."""
+    group_column: str | None = None
+    """The column that names a subject's person or family, which one split keeps whole. Unset: group or groupID."""
+    cache_dir: Path | None = None
+    """Where preprocessed images are kept. Unset: the user's cache folder."""
+    generate_report: bool = True
+    """Write report.html."""
+
+
+class OptimizerSettings(Settings):
+    """Optimiser"""
+
+    train_batch_size: PositiveInt | None = None
+    """Samples in a batch."""
+    steps_per_epoch: PositiveInt | None = None
+    """Weight updates in an epoch."""
+    accumulate_grad_batches: PositiveInt = 1
+    """Batches whose gradients are averaged into one weight update."""
+    optimizer_type: OptimizerType | None = None
+    """Muon orthogonalises the updates of weight matrices, and uses AdamW for the rest."""
+    l_rate: PositiveFloat | None = None
+    """The peak learning rate."""
+    weight_decay: NonNegativeFloat | None = None
+    """Decoupled for Muon and AdamW; plain L2 for the others."""
+    opt_eps: PositiveFloat = 1e-8
+    """Epsilon of the Adam family and RMSprop."""
+    adam_betas: tuple[Decay, Decay] = (0.9, 0.99)
+    """Decay of the first and second moments, for Muon and the Adam family."""
+    momentum: Decay = 0.9
+    """Momentum of SGD and RMSprop."""
+    final_momentum: Decay | None = None
+    """If set, the momentum (or the first beta) moves in a straight line to this value by the end of the run."""
+    rms_alpha: Decay = 0.9
+    """Smoothing constant of RMSprop."""
+    gradient_clip_val: NonNegativeFloat = 1.0
+    """The limit on gradients. 0 turns clipping off."""
+    gradient_clip_algorithm: Literal["norm", "value"] = "norm"
+    """Clip the norm of all gradients together, or each value alone."""
+    label_smoothing_eps: Decay = 0.0
+    """The share of each training label that is spread over the other classes."""
+    mean_teacher_alpha: Decay | None = None
+    """Keep a moving average of the weights with this decay, and validate and ship it. 0 turns it off."""
+
+
+class ScheduleSettings(Settings):
+    """Learning-rate schedule"""
+
+    l_rate_scheduler: LRSchedulerType = LRSchedulerType.Polynomial
+    """Polynomial and Cosine follow the share of the run that is done; the others count epochs."""
+    min_l_rate: NonNegativeFloat = 0.0
+    """The floor under the schedule."""
+    l_rate_warmup: LRWarmUpType = LRWarmUpType.Linear
+    """How the rate rises to its peak."""
+    l_rate_warmup_epochs: NonNegativeFloat | None = None
+    """The length of the warm-up; the schedule starts at its end. Unset: 3% of the run."""
+    l_rate_polynomial_gamma: PositiveFloat = 0.9
+    """Polynomial: the power of the share of the run that is left."""
+    l_rate_exponential_gamma: Share = 0.9
+    """Exponential: the factor per epoch."""
+    l_rate_step_gamma: Share = 0.1
+    """Step: the factor at each drop."""
+    l_rate_step_step_size: PositiveInt = 50
+    """Step: epochs between drops."""
+    l_rate_multi_step_gamma: Share = 0.1
+    """MultiStep: the factor at each milestone."""
+    l_rate_multi_step_milestones: list[PositiveInt] | None = None
+    """MultiStep: the epochs at which the rate drops."""
+    l_rate_plateau_gamma: Share = 0.5
+    """ReduceOnPlateau: the factor at each drop."""
+    l_rate_plateau_patience: PositiveInt = 3
+    """ReduceOnPlateau: validations without a new best before a drop."""
+
+
+class MonitoringSettings(Settings):
+    """Model choice, checkpoints and monitoring"""
+
+    monitor: str | None = None
+    """The column of Val/epoch_metrics.csv that picks the best epoch. Write Train/NAME for a training column."""
+    monitor_mode: Literal["max", "min"] | None = None
+    """Whether higher or lower is better. Needed only for a metric of your own."""
+    early_stopping_patience: PositiveInt | None = None
+    """Stop after this many validations without a new best."""
+    early_stopping_min_delta: NonNegativeFloat = 0.0
+    """A smaller gain than this does not restart the patience."""
+    pl_check_val_every_n_epoch: PositiveInt = 1
+    """Epochs between validations. The last epoch is always validated."""
+    checkpoint_interval: Seconds = 300.0
+    """Time between checkpoints within an epoch. Each epoch also ends with one."""
+    checkpoints_to_keep: Annotated[int, Field(ge=2)] = 2
+    """How many of the newest checkpoints stay, beside the best epoch's."""
+    histogram_interval: NonNegativeInt = 10
+    """Epochs between TensorBoard histograms of weights, gradients and activations. 0 turns them off."""
+    webhook_url: Annotated[str, Field(pattern=r"^https?://")] | None = None
+    """An address that gets a JSON message when the run ends or fails. The message holds no subject data."""

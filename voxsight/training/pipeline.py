@@ -1,0 +1,192 @@
+"""What a model kind supplies to a run: files → checked subjects → plan → batches, and later a test."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Generic, TypeVar, cast
+
+import pandas as pd
+from scipy.cluster.hierarchy import DisjointSet
+from torch import nn
+
+from voxsight.data.cache import ArrayCache
+from voxsight.data.modes import ModelExecutionMode
+from voxsight.data.splits import GROUP, SPLITS_FILE, DatasetSplits, FixedSplit, groups_of
+from voxsight.data.tables import SUBJECT, require_columns
+from voxsight.errors import DatasetError, Fault, UserError, refuse
+from voxsight.parallel.devices import DeviceProfile
+from voxsight.reports.page import Findings
+from voxsight.training.batches import LazyBatches, Stream, seed_globals
+from voxsight.training.config import ModelConfigBase
+from voxsight.training.model_folder import SavedModel
+from voxsight.training.plan import Plan
+from voxsight.training.planning import Planner
+
+Config = TypeVar("Config", bound=ModelConfigBase)
+KindPlan = TypeVar("KindPlan", bound=Plan)
+
+
+@dataclass
+class CheckedDataset:
+    table: pd.DataFrame
+    """One row or more per subject. This is what `get_model_train_test_dataset_splits` receives."""
+    fingerprints: dict[str, str]
+    """Per subject, a digest that changes when its data does."""
+    faults: list[Fault] = field(default_factory=list)
+    image_digests: dict[str, list[str]] = field(default_factory=dict)
+    strata: Mapping[str, Hashable] | None = None
+    subject_column: str = SUBJECT
+    fixed_split: FixedSplit | None = None
+    """A split that the data itself brings, other than a splits.csv."""
+
+
+class Pipeline(ABC, Generic[Config, KindPlan]):
+    plan_type: type[KindPlan]
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        # Facts about the data that the user must see beside the results.
+        self.warnings: list[str] = []
+
+    @abstractmethod
+    def check_dataset(self) -> CheckedDataset:
+        """Read every subject, and collect the faults rather than stop at the first."""
+
+    @abstractmethod
+    def make_plan(self, planner: Planner) -> KindPlan:
+        """Plan from the training split alone."""
+
+    @abstractmethod
+    def create_network(self) -> nn.Module:
+        """The network that the plan describes."""
+
+    @abstractmethod
+    def training_batch(self, position: int) -> Any:
+        """The run's batch at this position. It depends on nothing but the position, the seed and the plan."""
+
+    @abstractmethod
+    def validation_batches(self) -> Sequence[Any]:
+        """Each validation subject once."""
+
+    @abstractmethod
+    def test(self, model: SavedModel, folder: Path) -> Findings:
+        """Predict and score the test split with a saved model, writing into `folder`."""
+
+    def preprocess(self) -> None:
+        """Do any slow preparation of the batches now, so that it is not charged to the training time."""
+
+    def calibrate(self, network: nn.Module) -> dict[str, Any]:
+        """Whatever is fitted on validation data after training. It is stored in the model folder."""
+        return {}
+
+    @property
+    def plan(self) -> KindPlan:
+        return cast(KindPlan, self.config.plan)
+
+    @property
+    def dataset_path(self) -> Path:
+        if self.config.local_dataset is None:
+            raise UserError(f"{type(self.config).__name__} needs a data set. Add --local_dataset=FOLDER.")
+        path = self.config.local_dataset.expanduser()
+        if not path.exists():
+            raise UserError(f"The data set {path} does not exist. Check --local_dataset.")
+        return path
+
+    @property
+    def table_path(self) -> Path:
+        path = self.dataset_path / self.config.dataset_csv
+        zipped = path.with_name(f"{path.name}.gz")
+        return zipped if zipped.exists() and not path.exists() else path
+
+    @cached_property
+    def cache(self) -> ArrayCache:
+        return ArrayCache(self.config.cache_dir and self.config.cache_dir.expanduser())
+
+    @cached_property
+    def dataset(self) -> CheckedDataset:
+        return self.check_dataset()
+
+    @cached_property
+    def fixed_split(self) -> FixedSplit | None:
+        path = self.dataset_path / SPLITS_FILE
+        return FixedSplit.read(path) if path.exists() else self.dataset.fixed_split
+
+    @cached_property
+    def groups(self) -> dict[str, str]:
+        """Each subject's group, by the table and by splits.csv."""
+        return self._joined_by(self._declared_groups())
+
+    @cached_property
+    def splits(self) -> DatasetSplits:
+        """The split, once every subject has passed every check."""
+        dataset = self.dataset
+        try:
+            # Copies of one image go together, so that a split drawn by group keeps them on one side.
+            groups = self._joined_by([*self._declared_groups(), *self._image_keys()])
+            table = dataset.table.assign(**{GROUP: dataset.table[dataset.subject_column].map(groups)})
+            seed_globals(0, Stream.SETUP)
+            splits = self.config.get_model_train_test_dataset_splits(table)
+        except DatasetError as error:
+            raise DatasetError([*dataset.faults, *error.faults]) from None
+        if not isinstance(splits, DatasetSplits):
+            raise UserError("get_model_train_test_dataset_splits must return a DatasetSplits.")
+        splits.subject_column = dataset.subject_column
+        copies = splits.shared(self._joined_by(self._image_keys()), "image")
+        refuse([*dataset.faults, *splits.shared(self.groups, "group"), *copies])
+        if splits.train.empty:
+            raise UserError("The training split is empty. Assign at least one subject to it.")
+        return splits
+
+    def default_splits(self, table: pd.DataFrame) -> DatasetSplits:
+        column = self.dataset.subject_column
+        if self.fixed_split:
+            refuse(self.fixed_split.mismatches(list(self.dataset.table[column].unique())))
+            return self.fixed_split.apply(table, column)
+        return DatasetSplits.from_proportions(table, 0.7, 0.2, 0.1, subject_column=column, strata=self.dataset.strata)
+
+    def subjects(self, mode: ModelExecutionMode) -> list[str]:
+        return self._subjects[mode]
+
+    def create_plan(self) -> KindPlan:
+        config = self.config
+        inherited = {}
+        if config.local_weights_path:
+            source = SavedModel.open(config.local_weights_path).plan(self.plan_type)
+            inherited = {name: getattr(source, name) for name in source.network_fields}
+        self.subjects(ModelExecutionMode.TRAIN)  # Faults in the data come before anything slow.
+        device = DeviceProfile.measure(config) if config.max_time else DeviceProfile.nominal(config)
+        return self.make_plan(Planner(config, device, inherited))
+
+    def training_epoch(self, epoch: int) -> Sequence[Any]:
+        batches = self.plan.steps_per_epoch * self.config.accumulate_grad_batches
+        return LazyBatches(self.training_batch, range(epoch * batches, (epoch + 1) * batches))
+
+    @cached_property
+    def _subjects(self) -> dict[ModelExecutionMode, list[str]]:
+        # Sorted, so that the order of a table's rows does not change a run.
+        return {mode: sorted(self.splits.subjects(mode)) for mode in ModelExecutionMode}
+
+    def _declared_groups(self) -> list[tuple[str, Hashable]]:
+        table = self.dataset.table
+        column = self.config.group_column or next((name for name in (GROUP, "groupID") if name in table), None)
+        if column:
+            require_columns(self.dataset_path, table.columns, [column])
+        in_table = groups_of(table, self.dataset.subject_column, column) if column else {}
+        in_file = self.fixed_split.groups if self.fixed_split else {}
+        return [*in_table.items(), *in_file.items()]
+
+    def _image_keys(self) -> list[tuple[str, Hashable]]:
+        return [(subject, (key,)) for subject, keys in self.dataset.image_digests.items() for key in keys]
+
+    def _joined_by(self, keys: Sequence[tuple[str, Hashable]]) -> dict[str, str]:
+        """A name for each subject, the same for all subjects that a chain of shared keys links."""
+        subjects = self.dataset.table[self.dataset.subject_column].unique()
+        linked = DisjointSet(subjects)
+        first_with: dict[Hashable, str] = {}
+        for subject, key in keys:
+            if subject in linked:
+                linked.merge(subject, first_with.setdefault(key, subject))
+        names = {linked[subject]: key for key, subject in reversed(first_with.items()) if isinstance(key, str)}
+        return {subject: names.get(linked[subject], linked[subject]) for subject in subjects}

@@ -1,0 +1,54 @@
+"""A plan: every choice that shapes a run, each with its reason."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from voxsight.training.options import OptimizerType
+
+
+class Plan(BaseModel):
+    """A field here has the name of the config field that overrides it, where there is one."""
+
+    model_config = ConfigDict(defer_build=True, extra="forbid")
+
+    kind: ClassVar[str] = "custom"
+    # What a run that fine-tunes a model takes over from that model's plan.
+    network_fields: ClassVar[tuple[str, ...]] = ()
+
+    train_batch_size: int
+    steps_per_epoch: int
+    num_epochs: int | None
+    optimizer_type: OptimizerType
+    l_rate: float
+    weight_decay: float
+    mean_teacher_alpha: float
+    monitor: str | None
+    device: str
+    reasons: dict[str, str]
+
+    def as_json(self) -> dict[str, Any]:
+        values = self.model_dump(mode="json", exclude={"reasons"})
+        return {name: {"value": values[name], "reason": reason} for name, reason in self.reasons.items()}
+
+    @classmethod
+    def from_json(cls, choices: Mapping[str, Any]) -> Self:
+        values = {name: choice["value"] for name, choice in choices.items()}
+        return cls(**values, reasons={name: choice["reason"] for name, choice in choices.items()})
+
+    def rows(self) -> list[tuple[str, str, str]]:
+        """Name, value and reason of each choice, as text."""
+        choices = self.as_json().items()
+        return [(name, _brief(choice["value"]), choice["reason"]) for name, choice in choices]
+
+
+def _brief(value: Any, *, nested: bool = False) -> str:
+    if isinstance(value, dict):
+        return " ".join(f"{name}={_brief(item, nested=True)}" for name, item in value.items() if item is not None)
+    if isinstance(value, list):
+        items = [_brief(item, nested=True) for item in value[:12]] + ["..."] * (len(value) > 12)
+        return ("x" if nested and all(type(item) is int for item in value) else ", ").join(items) or "none"
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return "none" if value is None else str(value)

@@ -1,0 +1,74 @@
+"""What the planners of all model kinds share: the time and device to plan for, and the record of choices."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from voxsight.parallel.devices import DeviceProfile
+from voxsight.terminal import format_duration
+from voxsight.training.config import ModelConfigBase
+from voxsight.training.options import OptimizerType
+from voxsight.training.plan import Plan
+
+Value = TypeVar("Value")
+PlanType = TypeVar("PlanType", bound=Plan)
+
+_DEFAULT_SECONDS = {"cpu": 600.0, "cuda": 3600.0}
+_RATE_RELATIVE_TO_MUON = {OptimizerType.Muon: 1.0, OptimizerType.SGD: 3.0, OptimizerType.RMSprop: 0.03}
+
+
+class Planner:
+    def __init__(
+        self, config: ModelConfigBase, device: DeviceProfile, inherited: Mapping[str, Any] | None = None
+    ) -> None:
+        self.config, self.device = config, device
+        self.seconds = config.max_time or _DEFAULT_SECONDS[device.kind]
+        self._inherited = inherited or {}
+        self._values: dict[str, Any] = {}
+        self._reasons: dict[str, str] = {}
+        self.record("device", str(device), f"planned for {format_duration(self.seconds)} of training")
+
+    def given(self, name: str) -> Any:
+        """The value that the user or a fine-tuned model has fixed, or None."""
+        value = getattr(self.config, name, None)
+        return self._inherited.get(name) if value is None else value
+
+    def choose(self, name: str, value: Value, reason: str) -> Value:
+        """Propose a value. A fixed one wins."""
+        if getattr(self.config, name, None) is not None:
+            return self.record(name, getattr(self.config, name), "set in the config")
+        if name in self._inherited:
+            return self.record(name, self._inherited[name], "as in the model that is fine-tuned")
+        return self.record(name, value, reason)
+
+    def record(self, name: str, value: Value, reason: str) -> Value:
+        self._values[name], self._reasons[name] = value, reason
+        return value
+
+    def choose_length(self, steps: int, steps_per_epoch: int, epoch_reason: str) -> None:
+        steps_per_epoch = self.choose("steps_per_epoch", steps_per_epoch, epoch_reason)
+        epochs = math.ceil(steps / steps_per_epoch)
+        if self.config.max_time:
+            self.choose("num_epochs", None, f"the clock ends the run, after about {epochs} epochs")
+        else:
+            self.choose("num_epochs", epochs, f"{steps:,} steps suit this data on this kind of device")
+
+    def choose_optimizer(self, *, muon_rate: float, weight_decay: float, reason: str) -> None:
+        optimizer = self.choose("optimizer_type", OptimizerType.Muon, "learns more per step than AdamW")
+        rate = muon_rate * _RATE_RELATIVE_TO_MUON.get(optimizer, 0.3)
+        if self.config.has_custom_network:
+            rate, reason = rate * 0.3, "cautious, for a network that the planner does not know"
+        self.choose("l_rate", float(f"{rate:.2g}"), reason)
+        if optimizer in (OptimizerType.Muon, OptimizerType.AdamW):
+            self.choose("weight_decay", weight_decay, "decoupled from the gradient")
+        else:
+            self.choose("weight_decay", 1e-5, "light L2")
+
+    def choose_monitor(self, metric: str, *, has_validation: bool) -> None:
+        if has_validation:
+            self.choose("monitor", metric, "its best validation value picks the epoch")
+        else:
+            self.choose("monitor", None, "there is no validation split, so the last epoch is kept")
+
+    def finish(self, plan_type: type[PlanType]) -> PlanType:
+        return plan_type(**self._values, reasons=self._reasons)

@@ -1,0 +1,96 @@
+"""Choosing the epoch whose weights are shipped, and reacting when no better one comes."""
+
+import math
+from typing import Any
+
+import torch
+
+from voxsight.data.modes import ModelExecutionMode
+from voxsight.errors import did_you_mean
+from voxsight.parallel.placement import unwrap
+from voxsight.settings import SettingsError
+from voxsight.terminal import say
+from voxsight.training.callbacks import Callback
+from voxsight.training.config import ModelConfigBase
+from voxsight.training.loop import Trainer
+from voxsight.training.model_folder import copy_weights
+
+_LOWER_IS_BETTER = ("loss", "cross_entropy", "mean_absolute_error", "mean_squared_error", "false_", "gradient_norm")
+_HIGHER_IS_BETTER = ("Dice", "area_under", "accuracy", "explained_variance")
+
+
+class BestEpoch(Callback):
+    """Holds the best weights so far. Without a monitored metric, the latest are the best."""
+
+    def __init__(self, config: ModelConfigBase) -> None:
+        monitor = config.plan.monitor
+        is_training_metric = bool(monitor and monitor.lower().startswith("train/"))
+        self.mode = ModelExecutionMode.TRAIN if is_training_metric else ModelExecutionMode.VAL
+        self.metric = monitor and (monitor[len("train/") :] if is_training_metric else monitor.removeprefix("Val/"))
+        self._sign = _direction(self.metric, config.monitor_mode) if self.metric else 1
+        self.epoch: int | None = None
+        self.value = math.nan
+        self.weights: dict[str, torch.Tensor] = {}
+        self._value_to_beat = math.nan
+        self._checks_without_gain = 0
+
+    def on_train_start(self, trainer: Trainer) -> None:
+        config = trainer.config
+        if self.metric and self.mode is ModelExecutionMode.VAL and not config.pipeline.validation_batches():
+            raise SettingsError(f"monitor={self.metric} needs a validation split. Add one, or monitor Train/loss.")
+        if config.early_stopping_patience and not self.metric:
+            raise SettingsError("Early stopping needs a validation split. Add one, or set monitor=Train/loss.")
+
+    def on_epoch_end(self, trainer: Trainer) -> None:
+        if self.metric is None:
+            self._keep(trainer, math.nan)
+        elif self.mode in trainer.metrics:
+            metrics = trainer.metrics[self.mode]
+            if self.metric not in metrics:
+                known = f"The metrics are {', '.join(metrics)}."
+                raise SettingsError(f"monitor={self.metric} is not logged.{did_you_mean(self.metric, metrics)} {known}")
+            value = metrics[self.metric]
+            if self._gain(value, self.value) > 0:
+                self._keep(trainer, value)
+            self._count_patience(trainer, value)
+            trainer.log(self.mode, best_so_far=self.value, best_epoch=self.epoch or 0)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._SAVED}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+    _SAVED = ("epoch", "value", "weights", "_value_to_beat", "_checks_without_gain")
+
+    def _gain(self, value: float, reference: float) -> float:
+        """Anything beats an undefined reference, and an undefined value beats nothing else."""
+        if math.isnan(reference):
+            return math.inf
+        return -math.inf if math.isnan(value) else self._sign * (value - reference)
+
+    def _keep(self, trainer: Trainer, value: float) -> None:
+        self.epoch, self.value = trainer.state.epoch, value
+        self.weights = copy_weights(unwrap(trainer.params.mean_teacher_model or trainer.model))
+
+    def _count_patience(self, trainer: Trainer, value: float) -> None:
+        config = trainer.config
+        if self._gain(value, self._value_to_beat) > config.early_stopping_min_delta:
+            self._value_to_beat, self._checks_without_gain = value, 0
+            return
+        self._checks_without_gain += 1
+        if self._checks_without_gain % config.l_rate_plateau_patience == 0:
+            trainer.state.plateaus += 1
+        if config.early_stopping_patience and self._checks_without_gain >= config.early_stopping_patience:
+            say(f"Stopping early: {self.metric} has not improved in {self._checks_without_gain} checks.")
+            trainer.state.should_stop = True
+
+
+def _direction(metric: str, monitor_mode: str | None) -> int:
+    if monitor_mode:
+        return 1 if monitor_mode == "max" else -1
+    if metric.startswith(_LOWER_IS_BETTER):
+        return -1
+    if metric.startswith(_HIGHER_IS_BETTER):
+        return 1
+    raise SettingsError(f"Is a higher or a lower {metric} better? Set monitor_mode to max or min.")

@@ -1,0 +1,69 @@
+"""Where a run stands, and how much of it is left."""
+
+import time
+from dataclasses import dataclass, field
+
+from voxsight.training.config import ModelConfigBase
+
+
+@dataclass
+class TrainingState:
+    epoch: int = 0
+    batch: int = 0
+    """Training batches done in this epoch."""
+    epoch_done: bool = False
+    should_stop: bool = False
+    """Set this to end training after the current epoch."""
+    learning_rate: float = 0.0
+    plateaus: int = 0
+    seconds: float = 0.0
+    """Training time so far, over all resumes."""
+    data_seconds: float = 0.0
+    compute_seconds: float = 0.0
+    closing_seconds: float = 0.0
+    """How long the latest validation and bookkeeping took. That much time is kept for the last epoch's."""
+    history: list[dict[str, dict[str, float]]] = field(default_factory=list)
+    """Per finished epoch, the metrics of each split."""
+
+    def begin_next_epoch(self) -> None:
+        self.epoch, self.batch, self.epoch_done = self.epoch + 1, 0, False
+        self.data_seconds = self.compute_seconds = 0.0
+
+
+class Budget:
+    """Measures a run against its epochs and its time."""
+
+    def __init__(self, config: ModelConfigBase, state: TrainingState) -> None:
+        self._config, self._state = config, state
+        self._batches_per_epoch = config.plan.steps_per_epoch * config.accumulate_grad_batches
+        self._last_tick = time.perf_counter()
+
+    def restart(self) -> None:
+        self._last_tick = time.perf_counter()
+
+    def tick(self) -> float:
+        """Charge the time since the last tick to the run, and return it."""
+        now = time.perf_counter()
+        seconds, self._last_tick = now - self._last_tick, now
+        self._state.seconds += seconds
+        return seconds
+
+    @property
+    def epochs_done(self) -> float:
+        return self._state.epoch + self._state.batch / self._batches_per_epoch
+
+    @property
+    def progress(self) -> float:
+        """The share of the run that is done, from 0 to 1."""
+        epochs, max_time, state = self._config.plan.num_epochs, self._config.max_time, self._state
+        by_epochs = self.epochs_done / epochs if epochs else 0.0
+        by_time = state.seconds / max(max_time - state.closing_seconds, max_time / 2) if max_time else 0.0
+        return min(max(by_epochs, by_time), 1.0)
+
+    @property
+    def is_spent(self) -> bool:
+        return self.progress >= 1
+
+    @property
+    def seconds_left(self) -> float:
+        return self._state.seconds * (1 - self.progress) / max(self.progress, 1e-9)

@@ -1,0 +1,173 @@
+"""What a model kind does with a batch."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.tensorboard import SummaryWriter
+
+from voxsight.errors import TrainingError
+from voxsight.training.config import ModelConfigBase
+from voxsight.training.loggers import MetricsDataframeLoggers, SummaryWriters
+from voxsight.training.optimization import move_average, update_weights
+
+Config = TypeVar("Config", bound=ModelConfigBase)
+MetricsDict = dict[str, float]
+LossFunction = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+# The value of the fold column outside cross-validation.
+NO_FOLD = -1
+
+
+@dataclass(kw_only=True)
+class TrainValidateParameters:
+    model: nn.Module | None = None
+    mean_teacher_model: nn.Module | None = None
+    data_loader: Sequence[Any] | None = None
+    epoch: int = 0
+    optimizer: torch.optim.Optimizer | None = None
+    epoch_learning_rate: list[float] | None = None
+    summary_writers: SummaryWriters | None = None
+    dataframe_loggers: MetricsDataframeLoggers | None = None
+    gradient_scaler: torch.amp.GradScaler | None = None
+    in_training_mode: bool = True
+    save_metrics: bool = True
+
+
+@dataclass
+class ModelForwardAndBackwardsOutputs:
+    loss: float
+    logits: torch.Tensor | None = None
+    labels: torch.Tensor | None = None
+
+
+class EpochRecords:
+    """What the batches of an epoch add up to. It is checkpointed, so that an epoch resumes halfway."""
+
+    def __init__(self) -> None:
+        self.parts: dict[str, list[torch.Tensor]] = {}
+
+    def add(self, **values: Any) -> None:
+        """Append numbers, or tensors along their first axis."""
+        for name, value in values.items():
+            self.parts.setdefault(name, []).append(torch.atleast_1d(torch.as_tensor(value).detach()))
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return torch.cat(self.parts[name]).cpu().double().numpy() if name in self.parts else np.empty(0)
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        return {name: torch.from_numpy(self[name]) for name in self.parts}
+
+    def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
+        self.parts = {name: [tensor] for name, tensor in state.items()}
+
+
+class ModelTrainingStepsBase(ABC, Generic[Config]):
+    """Serves one epoch of one split."""
+
+    def __init__(self, model_config: Config, train_val_params: TrainValidateParameters) -> None:
+        self.model_config = model_config
+        self.train_val_params = train_val_params
+        self.records = EpochRecords()
+        self.criterion = self.create_criterion()
+        # The norm at the latest weight update, which did not happen if this is not finite.
+        self.gradient_norm = 0.0
+
+    @abstractmethod
+    def create_loss_function(self) -> LossFunction:
+        """A function of logits and labels."""
+
+    @abstractmethod
+    def forward_and_backward_minibatch(
+        self, sample: Any, batch_index: int, epoch: int
+    ) -> ModelForwardAndBackwardsOutputs:
+        """Run the model on one batch, pass the loss to `self.backward`, and add to `self.records`."""
+
+    def compute_epoch_metrics(self) -> MetricsDict:
+        """The epoch's metrics besides the loss, from `self.records`."""
+        return {}
+
+    @property
+    def in_training_mode(self) -> bool:
+        return self.train_val_params.in_training_mode
+
+    @property
+    def model(self) -> nn.Module:
+        """The model to run, in the right mode. Validation runs the averaged weights, where there are any."""
+        params = self.train_val_params
+        model = params.model if self.in_training_mode else params.mean_teacher_model or params.model
+        if model is None:
+            raise ValueError("TrainValidateParameters has no model.")
+        return model if model.training == self.in_training_mode else model.train(self.in_training_mode)
+
+    @property
+    def summary_writer(self) -> SummaryWriter | None:
+        writers = self.train_val_params.summary_writers
+        return None if writers is None else writers.train if self.in_training_mode else writers.val
+
+    def create_criterion(self) -> LossFunction:
+        return self.create_loss_function()
+
+    def compute_loss(self, model_output: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        """The loss in float32, whatever the network's precision."""
+        return self.criterion(model_output.float(), labels)
+
+    def backward(self, loss: torch.Tensor, batch_index: int, subject_count: int) -> float:
+        """Record the batch's loss and, in training, learn from it. Returns its value."""
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            raise TrainingError(f"The loss must be a tensor with one value, but is {loss!r}. Check the loss function.")
+        if self.in_training_mode:
+            self._learn(loss, batch_index)
+        if math.isfinite(value := loss.item()) or not self.in_training_mode:
+            self.records.add(loss=value, subject_count=subject_count)
+        return value
+
+    def update_mean_teacher_parameters(self, alpha: float | None = None) -> None:
+        params = self.train_val_params
+        if params.mean_teacher_model is not None and params.model is not None:
+            alpha = self.model_config.mean_teacher_alpha if alpha is None else alpha
+            move_average(params.mean_teacher_model, params.model, alpha or 0.0)
+
+    def get_epoch_results_and_store(self, epoch_time_seconds: float) -> MetricsDict:
+        params, counts = self.train_val_params, self.records["subject_count"]
+        metrics: MetricsDict = {"subject_count": int(counts.sum())}
+        metrics["loss"] = float(np.average(self.records["loss"], weights=counts)) if counts.sum() else math.nan
+        if self.in_training_mode and params.epoch_learning_rate:
+            metrics["learning_rate"] = params.epoch_learning_rate[0]
+        metrics |= self.compute_epoch_metrics()
+        extras: MetricsDict = {"seconds_per_epoch": round(epoch_time_seconds, 3)}
+        if len(norms := self.records["gradient_norm"]):
+            extras["gradient_norm"] = float(norms.mean())
+        if params.save_metrics and (loggers := params.dataframe_loggers):
+            logger = loggers.train_epoch_metrics if self.in_training_mode else loggers.val_epoch_metrics
+            logger.add_record({**metrics, "epoch": params.epoch, "cross_validation_split_index": NO_FOLD, **extras})
+        if params.save_metrics and (writer := self.summary_writer):
+            for name, value in (metrics | extras).items():
+                writer.add_scalar(name, value, params.epoch)
+        return metrics | extras
+
+    def _learn(self, loss: torch.Tensor, batch_index: int) -> None:
+        config, params = self.model_config, self.train_val_params
+        optimizer, scaler = params.optimizer, params.gradient_scaler
+        if optimizer is None:
+            raise ValueError("TrainValidateParameters has no optimizer, which training needs.")
+        step, position = divmod(batch_index, config.accumulate_grad_batches)
+        if position == 0:
+            # Not after the step, so that callbacks can see the gradients.
+            optimizer.zero_grad()
+        share = loss / config.accumulate_grad_batches
+        (scaler.scale(share) if scaler else share).backward()
+        if position + 1 < config.accumulate_grad_batches:
+            return
+        self.gradient_norm = update_weights(config, optimizer, scaler)
+        if math.isfinite(self.gradient_norm):
+            self.records.add(gradient_norm=self.gradient_norm)
+            if config.mean_teacher_alpha:
+                # A short memory at first, or the average would be mostly the random initial weights.
+                step += params.epoch * (config.steps_per_epoch or 0)
+                self.update_mean_teacher_parameters(min(config.mean_teacher_alpha, step / (step + 9)))
