@@ -12,6 +12,9 @@ _NAMES_BY_MODULE = {
     "data.splits": ["DatasetSplits"],
     "errors": ["DatasetError", "UserError"],
     "parallel.placement": ["ModelAndInfo", "update_model_for_multiple_gpus"],
+    "scalar.config": ["ScalarLoss", "ScalarModelBase"],
+    "scalar.items": ["ScalarItem", "ScalarModelInputsAndLabels", "get_scalar_model_inputs_and_labels"],
+    "scalar.steps": ["ModelTrainingStepsForScalarModel"],
     "segmentation.config": [
         "MixtureLossComponent",
         "PhotometricNormalizationMethod",
@@ -19,6 +22,8 @@ _NAMES_BY_MODULE = {
         "SegmentationModelBase",
     ],
     "segmentation.steps": ["ModelTrainingStepsForSegmentation"],
+    "sequence.config": ["SequenceModelBase", "SequenceNetworkType"],
+    "sequence.steps": ["ModelTrainingStepsForSequenceModel"],
     "training.callbacks": ["Callback"],
     "training.config": ["ModelConfigBase"],
     "training.loggers": ["MetricsDataframeLoggers", "SummaryWriters"],

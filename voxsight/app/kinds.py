@@ -2,13 +2,19 @@
 
 from typing import Any
 
+from voxsight.scalar.config import ScalarModelBase
+from voxsight.scalar.steps import ModelTrainingStepsForScalarModel
 from voxsight.segmentation.config import SegmentationModelBase
 from voxsight.segmentation.steps import ModelTrainingStepsForSegmentation
+from voxsight.sequence.config import SequenceModelBase
+from voxsight.sequence.steps import ModelTrainingStepsForSequenceModel
 from voxsight.training.config import ModelConfigBase
 from voxsight.training.steps import ModelTrainingStepsBase, TrainValidateParameters
 
 _STEPS: dict[type, type[ModelTrainingStepsBase[Any]]] = {
     SegmentationModelBase: ModelTrainingStepsForSegmentation,
+    ScalarModelBase: ModelTrainingStepsForScalarModel,
+    SequenceModelBase: ModelTrainingStepsForSequenceModel,
 }
 
 

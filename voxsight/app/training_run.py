@@ -160,7 +160,10 @@ def _initial_network(config: ModelConfigBase, *, is_resumed: bool) -> nn.Module:
     network = config.create_model()
     if not isinstance(network, nn.Module):
         raise UserError(f"create_model must return a torch.nn.Module, but returned {network!r}.")
-    if config.local_weights_path and not is_resumed:
+    if is_resumed:
+        return network
+    config.pipeline.initialise(network)
+    if config.local_weights_path:
         fresh = SavedModel.open(config.local_weights_path).transfer_to(network)
         say(f"Fine-tuning {config.local_weights_path}." + (f" These start afresh: {', '.join(fresh)}." * bool(fresh)))
     return network

@@ -53,6 +53,15 @@ def read_volume(path: Path) -> Volume:
     return Volume(volume.voxels_CZYX.astype(native, copy=False), volume.grid)
 
 
+def read_arrays(path: Path, names: Sequence[str]) -> dict[str, np.ndarray]:
+    """The named arrays of an .npz file."""
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            return {name: archive[name] for name in names}
+    except (*_READ_ERRORS, KeyError) as error:
+        raise FileError(path, f"The archive cannot be read ({error}).", f"It must hold {', '.join(names)}.") from error
+
+
 def write_nifti(path: Path, volume: Volume, *, geometry_from: Path | None = None) -> None:
     """Write a volume. `geometry_from` is the file that its grid came from.
 

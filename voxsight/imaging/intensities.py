@@ -1,5 +1,7 @@
 """Making intensities comparable between scans."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 
@@ -31,6 +33,11 @@ def robust_mean_and_spread(values: np.ndarray) -> tuple[float, float]:
     sample = sample_of(values).astype(np.float64)
     clipped = sample.clip(*np.percentile(sample, [0.5, 99.5]))
     return float(clipped.mean()), float(clipped.std() or sample.std() or 1.0)
+
+
+def is_hounsfield(lowest_values: Sequence[float]) -> bool:
+    """Judged by each scan's lowest value: air is at -1000 in every CT, and padding is seldom below -3100."""
+    return sum(-3100 <= value <= -900 for value in lowest_values) > 0.9 * len(lowest_values)
 
 
 def standardise(values: torch.Tensor, mean: float, spread: float) -> torch.Tensor:

@@ -53,6 +53,8 @@ class Catalogue:
 
 def read_catalogue(folder: Path, table_path: Path, config: SegmentationModelBase) -> Catalogue:
     description = folder / "dataset.json"
+    if table_path == description:
+        table_path = folder / config.dataset_csv
     if table_path.is_file() or config.dataset_csv != "dataset.csv":
         return _from_table(folder, table_path, config)
     if not description.is_file():

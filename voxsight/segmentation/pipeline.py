@@ -48,7 +48,7 @@ class SegmentationPipeline(Pipeline[SegmentationModelBase, SegmentationPlan]):
 
     @cached_property
     def catalogue(self) -> Catalogue:
-        return read_catalogue(self.dataset_path, self.table_path, self.config)
+        return read_catalogue(self.dataset_folder, self.table_path, self.config)
 
     def check_dataset(self) -> CheckedDataset:
         catalogue = self.catalogue

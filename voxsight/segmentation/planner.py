@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from voxsight.errors import UserError, did_you_mean
+from voxsight.imaging.intensities import is_hounsfield
 from voxsight.segmentation.config import PhotometricNormalizationMethod as Method
 from voxsight.segmentation.config import SegmentationModelBase
 from voxsight.segmentation.layouts import Catalogue
@@ -14,8 +15,9 @@ from voxsight.segmentation.networks import total_stride
 from voxsight.segmentation.plan import Labels, Normalisation, SegmentationPlan
 from voxsight.segmentation.sizing import Demand, Size, fit
 from voxsight.segmentation.survey import ClassFacts, SubjectFacts
-from voxsight.segmentation.windows import VALIDATION_OVERLAP, window_for, window_starts
+from voxsight.segmentation.windows import VALIDATION_OVERLAP, window_starts
 from voxsight.settings import SettingsError
+from voxsight.training.options import OptimizerType
 from voxsight.training.planning import Planner
 
 # The share of the convolution rate that a whole step reaches, and what a step costs however small it is.
@@ -23,9 +25,9 @@ _EFFICIENCY, _STEP_SECONDS = 0.7, 0.012
 # 700 steps suit a minute on two cores. More compute goes about equally into more steps and into larger ones.
 _REFERENCE_FLOPS, _REFERENCE_STEPS, _STEPS_POWER = 5.5e12, 700, 0.45
 _MOST_VIEWS_OF_A_VOXEL = 400
-_VALIDATION_SHARE, _FEWEST_EPOCHS = 0.04, 4
-_ANYWHERE_CHANCE = 0.3
-_AIR_HU = -900
+_VALIDATION_SHARE, _FEWEST_EPOCHS = 0.03, 4
+_ANYWHERE_CHANCE = 0.35
+_VIEWS_FOR_FULL_AUGMENTATION = 40
 _SMALLEST_VIEW_VOXELS = 64
 
 
@@ -45,9 +47,9 @@ def plan_segmentation(
     planner.record("labels", labels, "the label values of each structure, which predictions use too")
     _choose_normalisation(config, planner, catalogue, train)
     size = _choose_size(config, planner, catalogue, train)
-    _choose_schedule(config, planner, size, train, val)
-    _choose_sampling(planner, labels, train)
-    planner.choose_optimizer(muon_rate=0.01, weight_decay=0.01, reason="suits a normalised U-Net")
+    patches = _choose_schedule(config, planner, size, train, val)
+    _choose_sampling(planner, labels, train, patches / len(train))
+    planner.choose_optimizer(OptimizerType.Muon, 0.01, 0.01, "suits a normalised U-Net")
     planner.choose("mean_teacher_alpha", 0.0, "a rate that falls to zero averages the weights already")
     planner.choose_monitor("Dice/AverageAcrossStructures", has_validation=bool(val))
     _choose_cleaning(planner, labels, train)
@@ -68,8 +70,7 @@ def _choose_normalisation(
     methods, reasons = [], []
     for channel, stored in enumerate(catalogue.channel_indices):
         name = catalogue.stored_channels[stored]
-        # Air is at -1000 in every CT, and padding is seldom below -3100.
-        shows_air = np.mean([-3100 <= subject.lowest_values[channel] <= _AIR_HU for subject in train]) > 0.9
+        shows_air = is_hounsfield([subject.lowest_values[channel] for subject in train])
         is_ct = "ct" in re.split(r"[^a-z]+", name.casefold()) or shows_air or config.window is not None
         method = config.norm_method or (Method.CtWindow if is_ct else Method.SimpleNorm)
         if method is not Method.CtWindow:
@@ -155,15 +156,14 @@ def _choose_schedule(
     size: Size,
     train: Sequence[SubjectFacts],
     val: Sequence[SubjectFacts],
-) -> None:
+) -> int:
+    """Returns how many patches the run will see."""
+
     def working_shape(subject: SubjectFacts) -> list[int]:
         return np.ceil(np.multiply(subject.content_shape, subject.spacing_zyx) / size.spacing).astype(int).tolist()
 
     def validation_flops(subject: SubjectFacts) -> float:
-        shape = working_shape(subject)
-        window = window_for(shape, size.patch, [] if config.has_custom_network else size.levels)
-        windows = max(len(window_starts(shape, window, VALIDATION_OVERLAP)), 2)
-        return windows * math.prod(window) / math.prod(size.patch) * size.patch_flops / 2.5
+        return max(len(window_starts(working_shape(subject), size.patch, VALIDATION_OVERLAP)), 2) * size.patch_flops / 3
 
     affordable = min(_step_flops(planner) / size.patch_flops, 0.6 * planner.device.memory_bytes / size.patch_bytes, 16)
     batch = planner.choose("train_batch_size", max(int(affordable), 2), "as many patches as a step affords")
@@ -180,12 +180,13 @@ def _choose_schedule(
     planner.record("validation_subjects", count, reason)
     epochs = min(max(allowed_flops / costs[count - 1] if count else math.inf, _FEWEST_EPOCHS), max(10, steps / 250))
     if config.num_epochs:
-        planner.choose_length(steps, math.ceil(len(train) / patches), "one patch from each training subject")
-    else:
-        planner.choose_length(steps, math.ceil(steps / int(epochs)), "so that validation takes little of the time")
+        per_epoch = planner.choose_length(steps, math.ceil(len(train) / patches), "one patch from each subject")
+        return config.num_epochs * per_epoch * patches
+    planner.choose_length(steps, math.ceil(steps / int(epochs)), "so that validation takes little of the time")
+    return steps * patches
 
 
-def _choose_sampling(planner: Planner, labels: Labels, train: Sequence[SubjectFacts]) -> None:
+def _choose_sampling(planner: Planner, labels: Labels, train: Sequence[SubjectFacts], views: float) -> None:
     foreground = labels.class_count - 1
     weights = [_ANYWHERE_CHANCE, *[(1 - _ANYWHERE_CHANCE) / foreground] * foreground]
     if len(planner.choose("class_weights", weights, "every structure is seen equally often")) != len(weights):
@@ -193,8 +194,11 @@ def _choose_sampling(planner: Planner, labels: Labels, train: Sequence[SubjectFa
     sided_classes = {index for index in _seen_classes(train) if _keeps_to_one_side(train, index)}
     sided = [name for name in labels.structures if sided_classes.intersection(labels.classes_of(name))]
     reason = f"one side holds {', '.join(sided[:4])}" if sided else "no structure keeps to one side"
-    planner.choose("mirror_left_right", not sided, reason)
-    planner.choose("augmentation_strength", 1.0, "rotation, zoom and intensity change")
+    # Augmentation slows learning, and pays only once a run meets its subjects often enough to memorise them.
+    often = f"each subject is seen about {views:.0f} times"
+    is_worth_it = views >= _VIEWS_FOR_FULL_AUGMENTATION / 2
+    planner.choose("mirror_left_right", is_worth_it and not sided, reason if is_worth_it or sided else often)
+    planner.choose("augmentation_strength", round(min(math.sqrt(views / _VIEWS_FOR_FULL_AUGMENTATION), 1.0), 1), often)
 
 
 def _keeps_to_one_side(train: Sequence[SubjectFacts], index: int) -> bool:

@@ -7,7 +7,7 @@ from torch.nn import functional
 from voxsight.data.cache import CacheEntry
 from voxsight.segmentation.config import PhotometricNormalizationMethod as Method
 from voxsight.segmentation.plan import SegmentationPlan
-from voxsight.training.augmentation import jitter_intensity, random_pose, sampling_grid
+from voxsight.training.augmentation import jitter_intensity, random_poses, sampling_grid
 
 _POSE_CHANCE = 0.8
 # Shares of the patch: how far off centre the chosen voxel may lie, and how far the patch may overhang the image.
@@ -25,14 +25,13 @@ def draw_patch(
     centre = _draw_centre(entry["locations"], plan.class_weights, shape, patch, rng)
     pose = np.eye(3)
     if rng.random() < _POSE_CHANCE:
-        pose = random_pose(rng, np.minimum(shape, patch), plan.working_spacing, plan.augmentation_strength)
+        pose = random_poses(rng, np.minimum(shape, patch), plan.working_spacing, [plan.augmentation_strength])[0]
     if plan.mirror_left_right and rng.random() < 0.5:
         pose[:, 2] *= -1
     where = pose / shape[:, None], centre / shape, patch
     image = _cut(image_CZYX, *where, "bilinear", device)
     classes = _cut(entry["classes"][None], *where, "nearest", device)[0].long()
-    for channel, normalisation in zip(image, plan.normalisation, strict=True):
-        jitter_intensity(channel, rng, plan.augmentation_strength * _JITTER[normalisation.method])
+    jitter_intensity(image, rng, [plan.augmentation_strength * _JITTER[one.method] for one in plan.normalisation])
     return image, classes
 
 

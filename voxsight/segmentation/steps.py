@@ -10,7 +10,7 @@ from voxsight.errors import TrainingError
 from voxsight.parallel.placement import device_of
 from voxsight.segmentation.config import SegmentationModelBase
 from voxsight.segmentation.pictures import overlay_strip
-from voxsight.segmentation.windows import VALIDATION_OVERLAP, blended_logits, window_for
+from voxsight.segmentation.windows import VALIDATION_OVERLAP, blended_logits
 from voxsight.training.steps import LossFunction, MetricsDict, ModelForwardAndBackwardsOutputs, ModelTrainingStepsBase
 
 
@@ -26,8 +26,7 @@ class ModelTrainingStepsForSegmentation(ModelTrainingStepsBase[SegmentationModel
         if self.in_training_mode:
             logits = model(image)
         else:
-            window = window_for(image.shape[2:], plan.crop_size, plan.levels)
-            logits = blended_logits(model, image[0], window, VALIDATION_OVERLAP)[None]
+            logits = blended_logits(model, image[0], plan.crop_size, VALIDATION_OVERLAP)[None]
         if not isinstance(logits, torch.Tensor) or logits.shape[1] != plan.labels.class_count:
             raise TrainingError(
                 f"The network must return one tensor with {plan.labels.class_count} channels: the background and "

@@ -1,4 +1,8 @@
-"""Running a network over a whole image in overlapping, blended windows."""
+"""Running a network over a whole image in overlapping, blended windows.
+
+Windows have the training patch's size, because instance normalisation makes a network depend on it.
+MONAI's inferer gives the same result, but importing MONAI takes about as long as testing a small data set.
+"""
 
 import itertools
 import math
@@ -13,17 +17,7 @@ from voxsight.segmentation.networks import total_stride
 from voxsight.segmentation.plan import Level
 
 TEST_OVERLAP, VALIDATION_OVERLAP = 0.5, 0.1
-# An image only this much larger than the patch is seen whole, for a fraction of the work.
-_LARGEST_STRETCH = 1.3
 _WINDOWS_PER_BATCH = 2
-
-
-def window_for(shape_zyx: Sequence[int], crop_size: Sequence[int], levels: Sequence[Level]) -> list[int]:
-    """A network without levels is the user's own, and only ever sees the size that it was trained on."""
-    return [
-        math.ceil(side / step) * step if levels and crop < side <= crop * _LARGEST_STRETCH else crop
-        for side, crop, step in zip(shape_zyx, crop_size, total_stride(levels), strict=True)
-    ]
 
 
 def window_starts(shape_zyx: Sequence[int], window: Sequence[int], overlap: float) -> list[tuple[int, ...]]:

@@ -19,9 +19,13 @@ class DataframeLogger:
         self.rows_written = 0
         self._columns: list[str] = []
         self._pending: list[dict[str, Any]] = []
+        self._pending_tables: list[pd.DataFrame] = []
 
     def add_record(self, record: Mapping[str, Any]) -> None:
         self._pending.append(dict(record))
+
+    def add_table(self, rows: pd.DataFrame) -> None:
+        self._pending_tables.append(rows)
 
     def extend_last_record(self, values: Mapping[str, Any]) -> None:
         if not self._pending:
@@ -29,16 +33,17 @@ class DataframeLogger:
         self._pending[-1].update(values)
 
     def flush(self) -> None:
-        if not self._pending:
+        tables = self._pending_tables + ([pd.DataFrame(self._pending)] if self._pending else [])
+        if not tables:
             return
-        rows = pd.DataFrame(self._pending)
+        rows = pd.concat(tables)
         if set(rows.columns) <= set(self._columns):
             with self.path.open("a", encoding="utf-8", newline="") as file:
                 file.write(as_csv(rows.reindex(columns=self._columns), header=False))
             self.rows_written += len(rows)
         else:
             self._rewrite(pd.concat([self._read(self.rows_written), rows]) if self.rows_written else rows)
-        self._pending.clear()
+        self._pending, self._pending_tables = [], []
 
     def rewind(self, rows: int) -> None:
         """Drop what was written after a checkpoint, since it will be written again."""

@@ -38,8 +38,6 @@ class CheckedDataset:
     image_digests: dict[str, list[str]] = field(default_factory=dict)
     strata: Mapping[str, Hashable] | None = None
     subject_column: str = SUBJECT
-    fixed_split: FixedSplit | None = None
-    """A split that the data itself brings, other than a splits.csv."""
 
 
 class Pipeline(ABC, Generic[Config, KindPlan]):
@@ -77,6 +75,9 @@ class Pipeline(ABC, Generic[Config, KindPlan]):
     def preprocess(self) -> None:
         """Do any slow preparation of the batches now, so that it is not charged to the training time."""
 
+    def initialise(self, network: nn.Module) -> None:
+        """Give a new network any weights that it should start from. Not called when a run resumes."""
+
     def calibrate(self, network: nn.Module) -> dict[str, Any]:
         """Whatever is fitted on validation data after training. It is stored in the model folder."""
         return {}
@@ -95,8 +96,13 @@ class Pipeline(ABC, Generic[Config, KindPlan]):
         return path
 
     @property
+    def dataset_folder(self) -> Path:
+        """`local_dataset` may also name the table itself."""
+        return self.dataset_path.parent if self.dataset_path.is_file() else self.dataset_path
+
+    @property
     def table_path(self) -> Path:
-        path = self.dataset_path / self.config.dataset_csv
+        path = self.dataset_path if self.dataset_path.is_file() else self.dataset_path / self.config.dataset_csv
         zipped = path.with_name(f"{path.name}.gz")
         return zipped if zipped.exists() and not path.exists() else path
 
@@ -110,8 +116,8 @@ class Pipeline(ABC, Generic[Config, KindPlan]):
 
     @cached_property
     def fixed_split(self) -> FixedSplit | None:
-        path = self.dataset_path / SPLITS_FILE
-        return FixedSplit.read(path) if path.exists() else self.dataset.fixed_split
+        path = self.dataset_folder / SPLITS_FILE
+        return FixedSplit.read(path) if path.exists() else None
 
     @cached_property
     def groups(self) -> dict[str, str]:

@@ -45,16 +45,19 @@ class Planner:
         self._values[name], self._reasons[name] = value, reason
         return value
 
-    def choose_length(self, steps: int, steps_per_epoch: int, epoch_reason: str) -> None:
+    def choose_length(self, steps: int, steps_per_epoch: int, epoch_reason: str, *, is_enough: bool = False) -> int:
+        """Returns the steps per epoch. `is_enough` says that more steps would not help, even where there is time for them."""
         steps_per_epoch = self.choose("steps_per_epoch", steps_per_epoch, epoch_reason)
         epochs = math.ceil(steps / steps_per_epoch)
-        if self.config.max_time:
+        if self.config.max_time and not is_enough:
             self.choose("num_epochs", None, f"the clock ends the run, after about {epochs} epochs")
         else:
             self.choose("num_epochs", epochs, f"{steps:,} steps suit this data on this kind of device")
+        return steps_per_epoch
 
-    def choose_optimizer(self, *, muon_rate: float, weight_decay: float, reason: str) -> None:
-        optimizer = self.choose("optimizer_type", OptimizerType.Muon, "learns more per step than AdamW")
+    def choose_optimizer(self, best: OptimizerType, muon_rate: float, weight_decay: float, reason: str) -> None:
+        """Other optimisers get a fixed multiple of the rate that suits Muon."""
+        optimizer = self.choose("optimizer_type", best, "learns this kind of network soonest")
         rate = muon_rate * _RATE_RELATIVE_TO_MUON.get(optimizer, 0.3)
         if self.config.has_custom_network:
             rate, reason = rate * 0.3, "cautious, for a network that the planner does not know"

@@ -1,0 +1,1 @@
+"""Predicting a class or a number from images and table columns."""

@@ -1,0 +1,62 @@
+"""Putting subjects together into a batch."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from voxsight.scalar.augmentation import augment_images
+from voxsight.scalar.dataset import Cases
+from voxsight.scalar.features import encode_categories, encode_numbers
+from voxsight.scalar.images import ImageStore
+from voxsight.scalar.plan import ScalarPlan
+
+# Blanking cells at random teaches the missing markers, even for a column that training data always fills.
+_BLANKED_SHARE = 0.05
+
+
+class Batcher:
+    def __init__(
+        self, plan: ScalarPlan, cases: Cases, labels_NPO: np.ndarray, images: ImageStore | None, device: torch.device
+    ) -> None:
+        self.plan, self.cases, self.images, self.device = plan, cases, images, device
+        self.labels_NPO = torch.tensor(labels_NPO, dtype=torch.float32)
+        self.numbers_VF = encode_numbers(cases.numbers_VF, plan.scales)
+        self.codes_VF = encode_categories(cases.categories_VF, plan.categories)
+
+    def batch(self, indices: np.ndarray, rng: np.random.Generator | None = None) -> dict[str, Any]:
+        """The fields of a `ScalarItem`. With `rng`, they are augmented."""
+        subjects = [self.cases.subjects[index] for index in indices]
+        return {"subject_ids": subjects, "label": self.labels_NPO[indices, 0], **self.inputs(indices, rng)}
+
+    def inputs(self, visits: np.ndarray, rng: np.random.Generator | None) -> dict[str, torch.Tensor]:
+        numbers_VF, codes_VF = self.numbers_VF[visits], self.codes_VF[visits]
+        missing_VF = np.hstack([np.isnan(numbers_VF), codes_VF < 0])
+        if rng:
+            missing_VF |= rng.random(missing_VF.shape, np.float32) < _BLANKED_SHARE * self.plan.augmentation_strength
+        no_number_VF, no_code_VF = np.hsplit(missing_VF, [numbers_VF.shape[1]])
+        one_hot = [
+            np.where(blank, -1, codes)[:, None] == np.arange(len(names))
+            for codes, blank, names in zip(codes_VF.T, no_code_VF.T, self.plan.categories, strict=True)
+        ]
+        columns = {
+            "numerical_non_image_features": np.where(no_number_VF, 0, numbers_VF),
+            "categorical_non_image_features": np.hstack([np.empty((len(visits), 0), bool), *one_hot]),
+            "missing_markers": missing_VF,
+        }
+        return {name: torch.from_numpy(values).float() for name, values in columns.items()} | self._images(visits, rng)
+
+    def _images(self, visits: np.ndarray, rng: np.random.Generator | None) -> dict[str, torch.Tensor]:
+        if self.images is None:
+            return {}
+        files = [self.cases.image_files[visit] for visit in visits]
+        images = self.images.take(list(filter(None, files))).to(self.device).float()
+        images = augment_images(images, self.plan, rng) if rng else images
+        if not all(files):
+            present, images = images, images.new_zeros(len(files), *self.images.shape)
+            images[torch.tensor(list(map(bool, files)))] = present
+        return (
+            {"images": images[:, :-1], "segmentations": images[:, -1:]}
+            if self.plan.layout.mask_column
+            else {"images": images}
+        )

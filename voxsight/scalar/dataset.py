@@ -1,0 +1,172 @@
+"""From a table's rows to each subject's inputs and labels."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from voxsight.data.cells import canonical, is_blank, parse_numbers
+from voxsight.errors import Fault
+from voxsight.files import digest
+from voxsight.scalar.config import ScalarModelBase
+from voxsight.scalar.plan import Layout, Source
+
+_MOST_NAMED = 8
+
+
+@dataclass
+class Cases:
+    """Subjects, their visits and their labels. A scalar model's subject has one visit and one set of labels."""
+
+    subjects: list[str]
+    starts: np.ndarray
+    """Subject i has the visits from starts[i] up to starts[i + 1]."""
+    numbers_VF: np.ndarray
+    categories_VF: np.ndarray
+    """Text, empty where missing."""
+    image_files: list[tuple[str, ...]]
+    """Per visit: the images and then the mask, or nothing."""
+    label_cells: pd.DataFrame
+    """Text, with a row for each subject and target position."""
+    target_visits_NP: np.ndarray
+    """Which of a subject's visits each label belongs to, or -1 if it has no such visit."""
+    times_V: np.ndarray | None = None
+    faults: list[Fault] = field(default_factory=list)
+
+    @cached_property
+    def index_of(self) -> dict[str, int]:
+        return {subject: index for index, subject in enumerate(self.subjects)}
+
+    def indices(self, subjects: Iterable[str]) -> np.ndarray:
+        return np.array([self.index_of[subject] for subject in subjects], dtype=int)
+
+    def visits(self, indices: Iterable[int]) -> np.ndarray:
+        return np.concatenate([np.arange(self.starts[index], self.starts[index + 1]) for index in indices])
+
+    def files_of(self, index: int) -> list[tuple[str, ...]]:
+        """The files of each of a subject's visits that has any."""
+        return list(filter(None, self.image_files[self.starts[index] : self.starts[index + 1]]))
+
+    def fingerprint(self, index: int) -> str:
+        visits, positions = slice(*self.starts[index : index + 2]), self.target_visits_NP.shape[1]
+        times = None if self.times_V is None else self.times_V[visits].tolist()
+        labels = self._label_text[index * positions : (index + 1) * positions]
+        return digest(self.numbers_VF[visits].tobytes().hex(), self.categories_VF[visits].tolist(), times, labels)
+
+    @cached_property
+    def _label_text(self) -> list[list[str]]:
+        return self.label_cells.to_numpy().tolist()
+
+
+def name_some(names: Sequence[object]) -> str:
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(map(str, names[:_MOST_NAMED])) + more
+
+
+class CaseReader:
+    """Reads one visit for each subject, from its only row or from its channels' rows."""
+
+    def __init__(
+        self, config: ScalarModelBase, layout: Layout, table: pd.DataFrame, path: Path, warnings: list[str]
+    ) -> None:
+        self.config, self.layout, self.table, self.path, self.warnings = config, layout, table, path, warnings
+        self.subjects = sorted(table[layout.subject_column].unique())
+        self.faults: list[Fault] = []
+
+    def read(self) -> Cases:
+        layout = self.layout
+        keys = [layout.subject_column, *filter(None, [layout.channel_column])]
+        fix = "Give each its own channel, or its own id and a shared group. For visits, use --model=Sequence."
+        for row in self.table.index[self.table.duplicated(keys)]:
+            self.fault(row, f"Row {row} repeats its {' and '.join(keys)}.", fix)
+        self.table = self.table.drop_duplicates(keys)
+        label_rows = self.table
+        if self.config.label_channels:
+            label_rows = label_rows[label_rows[layout.channel_column] == self.config.label_channels[0]]
+        cases = self.cases(
+            starts=np.arange(len(self.subjects) + 1),
+            label_cells=self.one_label_each(label_rows, "Give it one label."),
+            target_visits_NP=np.zeros((len(self.subjects), 1), int),
+        )
+        for subject, files in zip(self.subjects, cases.image_files, strict=True):
+            if layout.images and not files:
+                self.faults.append(
+                    Fault(subject, self.path, "It has no image.", "Add the path, or remove the subject.")
+                )
+        return cases
+
+    def per_visit(self, values: pd.Series, channel: str | None) -> pd.Series:
+        """One value of a column for each visit, in order. NaN where a subject lacks the channel's row."""
+        rows = self.table if channel is None else self.table[self.table[self.layout.channel_column] == channel]
+        return values[rows.index].set_axis(rows[self.layout.subject_column]).reindex(self.subjects)
+
+    def cases(
+        self,
+        starts: np.ndarray,
+        label_cells: pd.DataFrame,
+        target_visits_NP: np.ndarray,
+        times_V: np.ndarray | None = None,
+    ) -> Cases:
+        layout, visits = self.layout, starts[-1]
+        numbers = {name: self.numbers(name) for name in dict.fromkeys(source.column for source in layout.numerical)}
+        numbers_FV = [self.per_visit(numbers[source.column], source.channel) for source in layout.numerical]
+        categories_FV = [self._text(source).map(canonical) for source in layout.categorical]
+        return Cases(
+            subjects=self.subjects,
+            starts=starts,
+            numbers_VF=np.array(numbers_FV, float).reshape(len(numbers_FV), visits).T,
+            categories_VF=np.array(categories_FV, object).reshape(len(categories_FV), visits).T,
+            image_files=self._image_files(starts),
+            label_cells=label_cells,
+            target_visits_NP=target_visits_NP,
+            times_V=times_V,
+            faults=self.faults,
+        )
+
+    def numbers(self, column: str) -> pd.Series:
+        numbers, unreadable = parse_numbers(self.table[column])
+        fix = "Write a plain number such as 1234.5, leave it blank, or list the column in categorical_columns."
+        for row, cell in unreadable.head(_MOST_NAMED).items():
+            self.fault(row, f"Row {row} has '{cell}' for '{column}', one of {len(unreadable)} such cells.", fix)
+        if infinite := np.isinf(numbers).sum():
+            self.warnings.append(f"'{column}' is infinite in {infinite} rows. These cells are taken as blank.")
+        return numbers.replace([np.inf, -np.inf], np.nan)
+
+    def one_label_each(self, rows: pd.DataFrame, fix: str) -> pd.DataFrame:
+        """Each subject's label among these rows, which may repeat it or leave it blank."""
+        labels = {}
+        for column in self.config.label_value_column:
+            filled = rows[~is_blank(rows[column])]
+            distinct = filled.assign(**{"": filled[column].map(canonical)}).drop_duplicates(
+                [self.layout.subject_column, ""]
+            )
+            is_second = distinct.duplicated(self.layout.subject_column)
+            for row in distinct[is_second].drop_duplicates(self.layout.subject_column).index:
+                self.fault(row, f"Row {row} gives it a second value for '{column}'.", fix)
+            first = distinct[~is_second]
+            labels[column] = first[column].set_axis(first[self.layout.subject_column]).reindex(self.subjects).fillna("")
+        return pd.DataFrame(labels)
+
+    def fault(self, row: int, cause: str, fix: str) -> None:
+        self.faults.append(Fault(self.table.loc[row, self.layout.subject_column], self.path, cause, fix))
+
+    def _text(self, source: Source) -> pd.Series:
+        cells = self.table[source.column]
+        return self.per_visit(cells.mask(is_blank(cells), ""), source.channel).fillna("")
+
+    def _image_files(self, starts: np.ndarray) -> list[tuple[str, ...]]:
+        sources = list(self.layout.images)
+        if not sources:
+            return [()] * starts[-1]
+        if self.layout.mask_column:
+            sources.append(Source(column=self.layout.mask_column, channel=sources[0].channel))
+        files = list(zip(*map(self._text, sources), strict=True))
+        for visit, paths in enumerate(files):
+            if any(paths) and not all(paths):
+                subject = self.subjects[np.searchsorted(starts, visit, side="right") - 1]
+                cause = f"It has no file for {sources[paths.index('')]}."
+                self.faults.append(Fault(subject, self.path, cause, "Add the path, or remove the subject."))
+        return [paths if any(paths) else () for paths in files]

@@ -1,0 +1,152 @@
+"""The networks that the planner sizes. Axes: B batch, C channels, F features, O outputs, ZYX voxels."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from voxsight.imaging.geometry import Shape
+from voxsight.scalar.items import ScalarItem
+from voxsight.scalar.plan import ScalarPlan
+from voxsight.scalar.pretrained import PretrainedEncoder
+
+_LARGEST_UNSTRIDED_VOXELS = 64**2
+_SMALLEST_STRIDED_SIDE = 5
+_MOST_WIDTH_DOUBLINGS = 3
+HIDDEN_UNITS = 128
+# Pooled features are many and all positive, so at full size each step of the last layer would overshoot.
+EMBEDDING_SCALE = 0.2
+
+
+class Ensemble(nn.Module):
+    """In training each member gets its own share of the batch, so the members differ and cost no more per sample.
+    Otherwise all see everything, and their logits are averaged."""
+
+    def __init__(self, members: Sequence[nn.Module], choose_inputs: Callable[[ScalarItem], list[Any]]) -> None:
+        super().__init__()
+        self.members = nn.ModuleList(members)
+        self.get_input_tensors = choose_inputs
+
+    def forward(self, *inputs: torch.Tensor | None) -> torch.Tensor:
+        count = next(len(part) for part in inputs if part is not None)
+        if not self.training or count < 2 * len(self.members):
+            return torch.stack([member(*inputs) for member in self.members]).mean(0)
+        edges = np.linspace(0, count, len(self.members) + 1).astype(int)
+        shares = ([part if part is None else part[start:end] for part in inputs] for start, end in pairwise(edges))
+        return torch.cat([member(*share) for member, share in zip(self.members, shares, strict=True)])
+
+
+class Residual(nn.Sequential):
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        return features + super().forward(features)
+
+
+class ImageEncoder(nn.Module):
+    """A small residual network, in 2D for flat images, that ends in the mean and the maximum of each feature."""
+
+    def __init__(self, in_channels: int, size: Shape, width: int) -> None:
+        super().__init__()
+        self.is_flat = size[0] == 1
+        convolution, norm = (nn.Conv2d, nn.BatchNorm2d) if self.is_flat else (nn.Conv3d, nn.BatchNorm3d)
+        self.layout = torch.channels_last if self.is_flat else torch.channels_last_3d
+
+        def block(before: int, after: int, stride: Any = 1) -> list[nn.Module]:
+            return [convolution(before, after, 3, stride, 1, bias=False), norm(after), nn.ReLU(inplace=True)]
+
+        layers: list[nn.Module] = []
+        for depth, (before, after, stride, _) in enumerate(_stages(in_channels, size, width)):
+            layers += block(before, after, stride[self.is_flat :])
+            layers += [Residual(*block(after, after))] if depth else []
+        self.features = nn.Sequential(*layers).to(memory_format=self.layout)  # type: ignore[call-overload]
+        self.out_features = 2 * after
+
+    def forward(self, images_BCZYX: torch.Tensor) -> torch.Tensor:
+        images = images_BCZYX[:, :, 0] if self.is_flat else images_BCZYX
+        maps = self.features(images.contiguous(memory_format=self.layout)).flatten(2)
+        return torch.cat([maps.mean(2), maps.amax(2)], 1)
+
+
+class TableHead(nn.Module):
+    """A straight line in each input, and a small network for what that leaves."""
+
+    def __init__(self, features: int, outputs: int, dropout: float = 0.2) -> None:
+        super().__init__()
+        self.line = zeroed_linear(features, outputs)
+        self.curve = nn.Sequential(
+            nn.Linear(features, HIDDEN_UNITS),
+            nn.GELU(),
+            nn.Dropout(dropout),
+            nn.Linear(HIDDEN_UNITS, HIDDEN_UNITS),
+            nn.GELU(),
+            zeroed_linear(HIDDEN_UNITS, outputs),
+        )
+
+    def forward(self, features_BF: torch.Tensor) -> torch.Tensor:
+        return self.line(features_BF) + self.curve(features_BF)
+
+
+class ScalarNetwork(nn.Module):
+    def __init__(self, plan: ScalarPlan) -> None:
+        super().__init__()
+        self.encoder = create_encoder(plan)
+        width, outputs = plan.feature_count + (self.encoder.out_features if self.encoder else 0), len(plan.output_names)
+        self.head = TableHead(width, outputs) if plan.feature_count else zeroed_linear(width, outputs)
+        self.prior = prior_logits(plan)
+
+    def forward(self, images_BCZYX: torch.Tensor | None, features_BF: torch.Tensor) -> torch.Tensor:
+        if self.encoder:
+            features_BF = torch.cat([features_BF, self.encoder(images_BCZYX) * EMBEDDING_SCALE], 1)
+        logits_BO = self.head(features_BF)
+        return logits_BO + logits_BO.new_tensor(self.prior)
+
+
+def scalar_inputs(item: ScalarItem) -> list[Any]:
+    return [item.images_with_mask, item.features]
+
+
+def create_encoder(plan: ScalarPlan) -> ImageEncoder | PretrainedEncoder | None:
+    if plan.image_size is None:
+        return None
+    if plan.encoder_config:
+        return PretrainedEncoder(plan.encoder_config, plan.image_channel_count, plan.image_size)
+    assert plan.encoder_width is not None
+    return ImageEncoder(plan.image_channel_count, plan.image_size, plan.encoder_width)
+
+
+def zeroed_linear(features: int, outputs: int) -> nn.Linear:
+    layer = nn.Linear(features, outputs)
+    nn.init.zeros_(layer.weight)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def prior_logits(plan: ScalarPlan) -> list[float]:
+    """What an untrained network answers: how common each class is."""
+    logits = np.array(plan.logit_offsets)
+    shares = np.clip(plan.class_shares, 1e-3, 1 - 1e-3)
+    for target, part in plan.target_slices():
+        if target.kind != "regression":
+            logits[part] += np.log(shares[part] / (1 if target.kind == "multi-class" else 1 - shares[part]))
+    return logits.tolist()
+
+
+def encoder_products(in_channels: int, size: Shape, width: int) -> float:
+    """Multiply-adds of `ImageEncoder` for one image."""
+    kernel = 9 if size[0] == 1 else 27
+    stages = enumerate(_stages(in_channels, size, width))
+    return sum(voxels * kernel * after * (before + after * bool(depth)) for depth, (before, after, _, voxels) in stages)
+
+
+def _stages(in_channels: int, size: Shape, width: int) -> Iterator[tuple[int, int, tuple[int, ...], int]]:
+    """Each stage's channels before and after, its stride, and the voxels that it leaves."""
+    sides, before, depth = np.array(size), in_channels, 0
+    while depth < 2 or sides.max() >= _SMALLEST_STRIDED_SIDE:
+        halves = (sides >= _SMALLEST_STRIDED_SIDE) & (2 * sides > sides.max())
+        stride = 1 + halves * bool(depth or math.prod(size) > _LARGEST_UNSTRIDED_VOXELS)
+        sides, after = -(-sides // stride), width * 2 ** min(depth, _MOST_WIDTH_DOUBLINGS)
+        yield before, after, tuple(stride.tolist()), math.prod(sides.tolist())
+        before, depth = after, depth + 1

@@ -1,0 +1,103 @@
+"""All that a scalar model decides before training. A model folder stores it, and prediction follows it."""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar, Literal
+
+from pydantic import BaseModel
+
+from voxsight.imaging.geometry import Shape, Spacing
+from voxsight.training.plan import Plan
+
+
+class Source(BaseModel, frozen=True):
+    """A column, in the row of one channel where a subject has several rows."""
+
+    column: str
+    channel: str | None = None
+
+    def __str__(self) -> str:
+        return self.column if self.channel is None else f"{self.column}@{self.channel}"
+
+
+class Layout(BaseModel, frozen=True):
+    """Where a table keeps each input."""
+
+    subject_column: str
+    channel_column: str | None
+    images: list[Source]
+    mask_column: str | None
+    numerical: list[Source]
+    categorical: list[Source]
+
+
+class Target(BaseModel, frozen=True):
+    column: str
+    kind: Literal["binary", "multi-class", "multi-label", "regression"]
+    outputs: list[str]
+    """A name for each of its outputs."""
+    classes: list[str] = []
+    mean: float = 0.0
+    spread: float = 1.0
+    """The network predicts (value - mean) / spread."""
+
+
+class Scale(BaseModel, frozen=True):
+    centre: float
+    spread: float
+
+
+class ImageFormat(BaseModel, frozen=True):
+    channels: list[int]
+    """Per image file: 3 for colour, or the length of a fourth axis."""
+    scales: list[Scale | None]
+    """Per channel. None standardises each image by itself."""
+    extent_mm: Spacing | None
+    """The box that is cut around each scan's centre. None, for pictures without a scale, fits each one whole."""
+
+
+class ScalarPlan(Plan):
+    kind: ClassVar[str] = "scalar"
+    network_fields: ClassVar[tuple[str, ...]] = ("image_size", "encoder_width", "ensemble_size", "encoder_config")
+
+    layout: Layout
+    targets: list[Target]
+    scales: list[Scale]
+    """Per numerical column."""
+    categories: list[list[str]]
+    """Per categorical column."""
+    image_format: ImageFormat | None = None
+    image_size: Shape | None = None
+    encoder_width: int | None = None
+    encoder_config: dict[str, Any] | None = None
+    """The architecture of a pretrained encoder, so that the model folder needs no download."""
+    mirror_axes: list[int] = []
+    ensemble_size: int
+    augmentation_strength: float
+    use_imbalanced_sampler_for_training: bool
+    class_shares: list[float]
+    """Per output, the share of positives among the training subjects."""
+    logit_offsets: list[float]
+    """Per output, how far rebalancing the classes moves the logit. Probabilities leave it out again."""
+
+    @property
+    def output_names(self) -> list[str]:
+        return [name for target in self.targets for name in target.outputs]
+
+    @property
+    def position_names(self) -> list[str]:
+        """Only a sequence has labels at several positions."""
+        return [""]
+
+    @property
+    def feature_count(self) -> int:
+        return 2 * len(self.scales) + sum(len(names) + 1 for names in self.categories)
+
+    @property
+    def image_channel_count(self) -> int:
+        return sum(self.image_format.channels) + bool(self.layout.mask_column) if self.image_format else 0
+
+    def target_slices(self) -> Iterator[tuple[Target, slice]]:
+        """Each target, with the outputs that belong to it."""
+        start = 0
+        for target in self.targets:
+            yield target, slice(start, start := start + len(target.outputs))

@@ -1,0 +1,117 @@
+"""Training and validating a model of classes and numbers. Axes: B batch, N subjects, P positions, O outputs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from voxsight.errors import TrainingError
+from voxsight.parallel.placement import device_of
+from voxsight.scalar.config import ScalarModelBase
+from voxsight.scalar.inference import posteriors
+from voxsight.scalar.items import ScalarModelInputsAndLabels, get_scalar_model_inputs_and_labels
+from voxsight.scalar.metrics import Outcome, outcomes, score_table, subject_table
+from voxsight.training.steps import (
+    NO_FOLD,
+    LossFunction,
+    MetricsDict,
+    ModelForwardAndBackwardsOutputs,
+    ModelTrainingStepsBase,
+)
+
+
+class ModelTrainingStepsForScalarModel(ModelTrainingStepsBase[ScalarModelBase]):
+    def create_loss_function(self) -> LossFunction:
+        return self.model_config.get_loss_function()
+
+    def forward_and_backward_minibatch(
+        self, sample: dict[str, Any], batch_index: int, epoch: int
+    ) -> ModelForwardAndBackwardsOutputs:
+        batch = get_scalar_model_inputs_and_labels(self.model_config, self.model, sample)
+        logits, outputs, loss = self._compute_model_output_and_loss(batch)
+        value = self.backward(loss, batch_index, len(batch.subject_ids))
+        if np.isfinite(value):
+            self.update_metrics(batch.subject_ids, outputs, batch.labels)
+        return ModelForwardAndBackwardsOutputs(value, logits.detach(), batch.labels)
+
+    def get_logits_and_posteriors(
+        self, *model_inputs: Any, use_mean_teacher_model: bool = False
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        teacher = self.train_val_params.mean_teacher_model if use_mean_teacher_model else None
+        logits = (teacher or self.model)(*model_inputs)
+        return logits, posteriors(self.model_config.plan, logits.detach())
+
+    def get_label_tensor(self, labels: torch.Tensor) -> torch.Tensor:
+        return labels.to(device_of(self.model), torch.float32)
+
+    def compute_loss(self, model_output: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        logits_NO, labels_NO = model_output.flatten(0, -2), self.get_label_tensor(labels).flatten(0, -2)
+        if self.model_config.has_custom_loss:
+            known_N = ~labels_NO.isnan().all(1)
+            if not known_N.any():
+                return logits_NO.float().sum() * 0
+            logits_NO, labels_NO = logits_NO[known_N], labels_NO[known_N]
+        return super().compute_loss(logits_NO, labels_NO)
+
+    def update_metrics(self, subject_ids: Sequence[str], model_output: torch.Tensor, labels: torch.Tensor) -> None:
+        shape = len(subject_ids), -1, labels.shape[-1]
+        indices = self.model_config.pipeline.cases.indices(subject_ids)
+        self.records.add(subject=indices, output=model_output.reshape(shape), label=labels.reshape(shape))
+
+    def compute_epoch_metrics(self) -> MetricsDict:
+        """With several outputs, each metric is their mean, and is also given for each as metric/output."""
+        if not (results := self._outcomes()):
+            return {}
+        self._log_subjects(results)
+        scores = score_table(results).drop(columns="subject_count")
+        metrics = scores.mean().to_dict()
+        if len(scores) > 1:
+            metrics |= {f"{name}/{output}": value for name in scores for output, value in scores[name].items()}
+        return metrics
+
+    def logits_for(self, batch: ScalarModelInputsAndLabels) -> torch.Tensor:
+        """The network's answers, in the shape of the labels."""
+        logits = self.model(*batch.model_inputs)
+        return self._shaped(logits, batch.labels.shape)
+
+    def _compute_model_output_and_loss(
+        self, model_inputs_and_labels: ScalarModelInputsAndLabels
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Logits, posteriors and the loss."""
+        with torch.set_grad_enabled(self.in_training_mode):
+            logits = self.logits_for(model_inputs_and_labels)
+            loss = self.compute_loss(logits, model_inputs_and_labels.labels)
+        return logits, posteriors(self.model_config.plan, logits.detach()), loss
+
+    @staticmethod
+    def _shaped(logits: Any, shape: Sequence[int]) -> torch.Tensor:
+        if not isinstance(logits, torch.Tensor) or logits.squeeze().shape != tuple(n for n in shape if n != 1):
+            got = tuple(logits.shape) if isinstance(logits, torch.Tensor) else type(logits).__name__
+            raise TrainingError(
+                f"The network must return logits of shape {tuple(shape)}, but returned {got}. "
+                "Use self.number_of_outputs in create_model."
+            )
+        return logits.reshape(shape)
+
+    def _outcomes(self) -> list[Outcome]:
+        """A subject that training drew several times counts once, with its latest output."""
+        drawn = self.records["subject"].astype(int)
+        if not len(drawn):
+            return []
+        indices, from_end = np.unique(drawn[::-1], return_index=True)
+        rows, names = len(drawn) - 1 - from_end, self.model_config.pipeline.cases.subjects
+        subjects = [names[index] for index in indices]
+        return list(
+            outcomes(self.model_config.plan, subjects, self.records["label"][rows], self.records["output"][rows])
+        )
+
+    def _log_subjects(self, results: list[Outcome]) -> None:
+        params = self.train_val_params
+        if params.save_metrics and (loggers := params.dataframe_loggers):
+            logger = loggers.train_subject_metrics if self.in_training_mode else loggers.val_subject_metrics
+            table = subject_table(results).astype({"model_output": "float32", "label": "float32"})
+            table = table[["subject", "prediction_target", "model_output", "label"]]
+            table.insert(0, "epoch", params.epoch)
+            split = "Train" if self.in_training_mode else "Val"
+            logger.add_table(table.assign(data_split=split, cross_validation_split_index=NO_FOLD))

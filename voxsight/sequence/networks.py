@@ -1,0 +1,103 @@
+"""Networks over visits. Everything runs forward in time only, so later visits and padding change nothing.
+
+Axes: B batch, T visits, P target positions, F features, O outputs.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from voxsight.scalar.items import ScalarItem
+from voxsight.scalar.networks import EMBEDDING_SCALE, TableHead, create_encoder, prior_logits
+from voxsight.sequence.config import SequenceNetworkType
+from voxsight.sequence.plan import VISIT_FEATURES, SequencePlan
+
+_RECURRENT_UNITS, _IMAGE_FEATURES = 64, 16
+_STATISTICS = 7
+_RECENCY_VISITS = 8
+
+
+class SequenceNetwork(nn.Module):
+    def __init__(self, plan: SequencePlan, kind: SequenceNetworkType) -> None:
+        super().__init__()
+        self.encoder = create_encoder(plan)
+        # For each value, the place of its missing marker. A category's one-hot values share one.
+        markers = [*range(len(plan.scales))]
+        markers += [len(plan.scales) + column for column, names in enumerate(plan.categories) for _ in names]
+        self.markers = [len(markers) + place for place in markers]
+        values = len(markers)
+        if self.encoder:
+            self.image_features = nn.Linear(self.encoder.out_features, _IMAGE_FEATURES)
+            values += _IMAGE_FEATURES
+        self.has_summary = kind is not SequenceNetworkType.GRU
+        self.gru = None
+        if kind is not SequenceNetworkType.Summary:
+            self.gru = nn.GRU(2 * values + VISIT_FEATURES, _RECURRENT_UNITS, batch_first=True)
+        width = VISIT_FEATURES + _STATISTICS * values * self.has_summary + _RECURRENT_UNITS * bool(self.gru)
+        self.head = TableHead(width, len(plan.output_names))
+        self.prior = prior_logits(plan)
+
+    def forward(
+        self, images_BTCZYX: torch.Tensor | None, features_BTF: torch.Tensor, target_visits_BP: torch.Tensor
+    ) -> torch.Tensor:
+        values_BTF, seen_BTF = self._values(images_BTCZYX, features_BTF)
+        visit_BTF, at_BP = features_BTF[..., -VISIT_FEATURES:], target_visits_BP.clamp_min(0)
+        parts = [at_visits(visit_BTF, at_BP)]
+        if self.has_summary:
+            parts += [torch.stack([_summary(values_BTF, seen_BTF, at_B) for at_B in at_BP.T], 1)]
+        if self.gru:
+            inputs_BTF = torch.cat([_carried_forward(values_BTF, seen_BTF), seen_BTF, visit_BTF], -1)
+            parts += [at_visits(self.gru(inputs_BTF)[0], at_BP)]
+        logits_BPO = self.head(torch.cat(parts, -1))
+        return logits_BPO + logits_BPO.new_tensor(self.prior)
+
+    def _values(
+        self, images_BTCZYX: torch.Tensor | None, features_BTF: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each visit's values, with its image as a few more, and 1 for those that were measured."""
+        values_BTF, seen_BTF = features_BTF[..., : len(self.markers)], 1 - features_BTF[..., self.markers]
+        if self.encoder is None or images_BTCZYX is None:
+            return values_BTF, seen_BTF
+        has_image_BT = features_BTF[..., -1] > 0
+        image_BTF = features_BTF.new_zeros(*has_image_BT.shape, _IMAGE_FEATURES)
+        if has_image_BT.any():
+            image_BTF[has_image_BT] = self.image_features(
+                self.encoder(images_BTCZYX[has_image_BT]) * EMBEDDING_SCALE
+            ).float()
+        return torch.cat([values_BTF, image_BTF], -1), torch.cat(
+            [seen_BTF, has_image_BT[..., None].expand_as(image_BTF)], -1
+        )
+
+
+def sequence_inputs(item: ScalarItem) -> list[Any]:
+    return [item.images_with_mask, item.features, item.target_visits]
+
+
+def at_visits(values_BTF: torch.Tensor, visits_BP: torch.Tensor) -> torch.Tensor:
+    return values_BTF.take_along_dim(visits_BP[..., None], 1)
+
+
+def _carried_forward(values_BTF: torch.Tensor, seen_BTF: torch.Tensor) -> torch.Tensor:
+    visit_T1 = torch.arange(seen_BTF.shape[1], device=seen_BTF.device)[:, None]
+    return values_BTF.gather(1, (seen_BTF * visit_T1).cummax(1).values.long())
+
+
+def _summary(values_BTF: torch.Tensor, seen_BTF: torch.Tensor, at_B: torch.Tensor) -> torch.Tensor:
+    """Each column's first, last, lowest, highest, mean and recent value up to one visit, and how often it was taken."""
+    age_BT1 = (at_B[:, None] - torch.arange(seen_BTF.shape[1], device=at_B.device))[..., None]
+    seen_BTF = seen_BTF * (age_BT1 >= 0)
+    count_BF = seen_BTF.sum(1)
+    rank_BTF = seen_BTF.cumsum(1)
+    recent_BTF = seen_BTF * (1 + age_BT1.clamp_min(0) / _RECENCY_VISITS) ** -4
+    far_BTF = (1 - seen_BTF) * 1e4
+    statistics = [
+        (values_BTF * seen_BTF * (rank_BTF == 1)).sum(1),
+        (values_BTF * seen_BTF * (rank_BTF == count_BF[:, None])).sum(1),
+        (values_BTF + far_BTF).amin(1) * (count_BF > 0),
+        (values_BTF - far_BTF).amax(1) * (count_BF > 0),
+        (values_BTF * seen_BTF).sum(1) / count_BF.clamp_min(1),
+        (values_BTF * recent_BTF).sum(1) / recent_BTF.sum(1).clamp_min(1e-20),
+        count_BF.log1p() / 2 - 0.5,
+    ]
+    return torch.cat(statistics, -1)
