@@ -1,10 +1,12 @@
 import os
+from functools import partial
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 from synthetic import quick, write_decathlon
+from synthetic_tables import people, quick_sequence, quick_table, visits, write_table
 from voxsight import train
 
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
@@ -41,3 +43,24 @@ def own_blobs(tmp_path):
 def trained(blobs, tmp_path_factory):
     """A run that has learned the blobs well."""
     return train(quick(blobs, tmp_path_factory.mktemp("trained"), num_epochs=4, steps_per_epoch=40))
+
+
+@pytest.fixture(scope="session")
+def people_folder(tmp_path_factory):
+    return write_table(tmp_path_factory.mktemp("people"), people())
+
+
+@pytest.fixture(scope="session")
+def visits_folder(tmp_path_factory):
+    return write_table(tmp_path_factory.mktemp("visits"), visits())
+
+
+@pytest.fixture(params=["segmentation", "scalar", "sequence"])
+def any_kind(request):
+    """Makes a quick config of each kind from an output folder and fields."""
+    make, data = {
+        "segmentation": (quick, "blobs"),
+        "scalar": (quick_table, "people_folder"),
+        "sequence": (quick_sequence, "visits_folder"),
+    }[request.param]
+    return partial(make, request.getfixturevalue(data))

@@ -109,6 +109,10 @@ class ScalarModelBase(ModelConfigBase):
         return type(self).get_loss_function is not ScalarModelBase.get_loss_function
 
     @property
+    def pipeline(self) -> "ScalarPipeline":
+        return super().pipeline  # type: ignore[return-value]
+
+    @property
     def plan(self) -> "ScalarPlan":
         return super().plan  # type: ignore[return-value]
 

@@ -34,8 +34,8 @@ class ScalarItem:
 
     @classmethod
     def from_dict(cls, sample: Mapping[str, Any], device: torch.device | None = None) -> "ScalarItem":
-        values = {field.name: sample[field.name] for field in fields(cls) if field.name in sample}
-        return cls(**{name: value.to(device) if torch.is_tensor(value) else value for name, value in values.items()})
+        values: dict[str, Any] = {field.name: sample[field.name] for field in fields(cls) if field.name in sample}
+        return cls(**values | {name: value.to(device) for name, value in values.items() if torch.is_tensor(value)})
 
     def get_all_non_imaging_features(self) -> torch.Tensor:
         return torch.cat([self.numerical_non_image_features, self.categorical_non_image_features], -1)

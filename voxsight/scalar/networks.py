@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.nn import functional
 
 from voxsight.imaging.geometry import Shape
 from voxsight.scalar.items import ScalarItem
@@ -17,7 +18,9 @@ from voxsight.scalar.pretrained import PretrainedEncoder
 _LARGEST_UNSTRIDED_VOXELS = 64**2
 _SMALLEST_STRIDED_SIDE = 5
 _MOST_WIDTH_DOUBLINGS = 3
-HIDDEN_UNITS = 128
+_HIDDEN_UNITS = 64
+_STEPS_AT = (-1, 0, 1)
+_MOST_COLUMN_DROPOUT = 0.4
 # Pooled features are many and all positive, so at full size each step of the last layer would overshoot.
 EMBEDDING_SCALE = 0.2
 
@@ -70,38 +73,53 @@ class ImageEncoder(nn.Module):
         return torch.cat([maps.mean(2), maps.amax(2)], 1)
 
 
-class TableHead(nn.Module):
-    """A straight line in each input, and a small network for what that leaves."""
+class ColumnDropout(nn.Module):
+    """Hides whole columns, the last axis, from a subject. Wide tables repeat themselves, so they lose more."""
 
-    def __init__(self, features: int, outputs: int, dropout: float = 0.2) -> None:
+    def forward(self, values: torch.Tensor) -> torch.Tensor:
+        mask = values.new_ones(len(values), *[1] * (values.ndim - 2), values.shape[-1])
+        return values * functional.dropout(mask, min(0.01 * values.shape[-1], _MOST_COLUMN_DROPOUT), self.training)
+
+
+class TableHead(nn.Module):
+    """A curve in each input alone, and a small network for how they interact."""
+
+    def __init__(self, values: int, others: int, outputs: int) -> None:
+        """`values` counts the inputs that go through `with_soft_steps`, and `others` the rest."""
         super().__init__()
-        self.line = zeroed_linear(features, outputs)
-        self.curve = nn.Sequential(
-            nn.Linear(features, HIDDEN_UNITS),
-            nn.GELU(),
-            nn.Dropout(dropout),
-            nn.Linear(HIDDEN_UNITS, HIDDEN_UNITS),
-            nn.GELU(),
-            zeroed_linear(HIDDEN_UNITS, outputs),
+        width = values * (1 + len(_STEPS_AT)) + others
+        self.alone = zeroed_linear(width, outputs)
+        self.together = nn.Sequential(
+            nn.Linear(width, _HIDDEN_UNITS), nn.GELU(), nn.Dropout(0.2), zeroed_linear(_HIDDEN_UNITS, outputs)
         )
 
-    def forward(self, features_BF: torch.Tensor) -> torch.Tensor:
-        return self.line(features_BF) + self.curve(features_BF)
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        return self.alone(features) + self.together(features)
 
 
 class ScalarNetwork(nn.Module):
     def __init__(self, plan: ScalarPlan) -> None:
         super().__init__()
         self.encoder = create_encoder(plan)
-        width, outputs = plan.feature_count + (self.encoder.out_features if self.encoder else 0), len(plan.output_names)
-        self.head = TableHead(width, outputs) if plan.feature_count else zeroed_linear(width, outputs)
+        self.numbers, outputs = len(plan.scales), len(plan.output_names)
+        others = plan.feature_count - self.numbers + (self.encoder.out_features if self.encoder else 0)
+        self.dropout = ColumnDropout()
+        self.head = TableHead(self.numbers, others, outputs) if plan.feature_count else zeroed_linear(others, outputs)
         self.prior = prior_logits(plan)
 
     def forward(self, images_BCZYX: torch.Tensor | None, features_BF: torch.Tensor) -> torch.Tensor:
+        parts = [self.dropout(with_soft_steps(features_BF[:, None, : self.numbers])).flatten(1)]
+        parts += [features_BF[:, self.numbers :]]
         if self.encoder:
-            features_BF = torch.cat([features_BF, self.encoder(images_BCZYX) * EMBEDDING_SCALE], 1)
-        logits_BO = self.head(features_BF)
+            parts += [self.encoder(images_BCZYX) * EMBEDDING_SCALE]
+        logits_BO = self.head(torch.cat(parts, 1))
         return logits_BO + logits_BO.new_tensor(self.prior)
+
+
+def with_soft_steps(values_SF: torch.Tensor) -> torch.Tensor:
+    """Each value, and whether it is past a low, a middle and a high mark: risk often turns at such thresholds."""
+    steps = [(2 * (values_SF - mark)).tanh() + math.tanh(2 * mark) for mark in _STEPS_AT]
+    return torch.cat([values_SF, *steps], -2)
 
 
 def scalar_inputs(item: ScalarItem) -> list[Any]:

@@ -45,7 +45,7 @@ from voxsight.training.steps import NO_FOLD, TrainValidateParameters
 
 
 class ScalarPipeline(Pipeline[ScalarModelBase, ScalarPlan]):
-    plan_type = ScalarPlan
+    plan_type: type[ScalarPlan] = ScalarPlan
     steps_type = ModelTrainingStepsForScalarModel
     batcher_type = Batcher
 

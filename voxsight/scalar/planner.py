@@ -13,6 +13,7 @@ from voxsight.scalar.config import ScalarLoss, ScalarModelBase
 from voxsight.scalar.dataset import Cases
 from voxsight.scalar.features import fit_categories, fit_scale
 from voxsight.scalar.images import ImageFacts
+from voxsight.scalar.metrics import AUROC
 from voxsight.scalar.networks import encoder_products
 from voxsight.scalar.plan import ImageFormat, Layout, Scale, Target
 from voxsight.scalar.pretrained import PretrainedEncoder, read_architecture
@@ -20,13 +21,14 @@ from voxsight.training.options import OptimizerType
 from voxsight.training.planning import Planner
 
 _EFFICIENCY, _FLOPS_PER_VOXEL, _MEMBER_STEP_SECONDS = 0.7, 3000, 0.004
+_FLOPS_PER_VISIT, _SECONDS_PER_VISIT = 6e5, 1e-4
 _RARE_SHARE = 0.05
 _WIDTHS = (64, 48, 32, 24, 16)
 _LARGEST_IMAGE_VOXELS = {True: 512**2, False: 160**3}
 _SMALLEST_SIDE = 24
 # Passes over the training set by each network: what an image model needs, and after which more no longer help.
-_WANTED_IMAGE_PASSES, _MOST_IMAGE_PASSES, _TABLE_PASSES = 50, 150, 20
-_FEWEST_STEPS, _EPOCHS = 600, 20
+_WANTED_IMAGE_PASSES, _MOST_IMAGE_PASSES, _TABLE_PASSES = 50, 100, 20
+_FEWEST_STEPS, _EPOCHS = 400, 10
 
 
 @dataclass(frozen=True)
@@ -42,28 +44,29 @@ class TrainingData:
     has_validation: bool
 
 
-def plan_scalar(
-    config: ScalarModelBase, planner: Planner, data: TrainingData, *, member_seconds: float = _MEMBER_STEP_SECONDS
-) -> None:
-    """`member_seconds` is what one network's step costs besides its images."""
+def plan_scalar(config: ScalarModelBase, planner: Planner, data: TrainingData, *, visits: float = 0) -> None:
+    """`visits` is the length of a long sequence."""
     planner.record("layout", data.layout, "the input columns")
     targets = _choose_targets(config, planner, data)
-    visits = data.cases.visits(data.indices)
-    planner.record("scales", [*map(fit_scale, data.cases.numbers_VF[visits].T)], "the training median and spread")
-    planner.record("categories", [*map(fit_categories, data.cases.categories_VF[visits].T)], "those seen in training")
+    rows = data.cases.visits(data.indices)
+    planner.record("scales", [*map(fit_scale, data.cases.numbers_VF[rows].T)], "the training median and spread")
+    planner.record("categories", [*map(fit_categories, data.cases.categories_VF[rows].T)], "those seen in training")
     _choose_balance(config, planner, data)
     image_seconds = _choose_images(config, planner, data) if data.images else 0.0
-    _choose_schedule(config, planner, data, image_seconds * len(data.images) / len(data.indices), member_seconds)
+    subject_seconds = image_seconds * len(data.images) / len(data.indices) + visits * _FLOPS_PER_VISIT / planner.device.flops
+    _choose_schedule(config, planner, data, subject_seconds, _MEMBER_STEP_SECONDS + visits * _SECONDS_PER_VISIT)
     planner.choose("augmentation_strength", 1.0, "random pose and contrast of images, and blanking of cells")
     if config.pretrained_encoder or planner.given("encoder_config"):
         planner.choose_optimizer(OptimizerType.AdamW, 1e-3, 0.05, "low, to keep what the encoder has learned")
     elif data.images:
         planner.choose_optimizer(OptimizerType.Muon, 0.005, 0.1, "suits a small normalised network")
     else:
-        planner.choose_optimizer(OptimizerType.AdamW, 0.006, 0.1, "suits a small network on a table")
+        # Many columns and few subjects need small weights.
+        decay = min(0.075 * (len(data.layout.numerical) + len(data.layout.categorical)), 3) * min(2500 / len(data.indices), 1)
+        planner.choose_optimizer(OptimizerType.AdamW, 0.01, round(decay, 3), "suits a small network on a table")
     planner.choose("mean_teacher_alpha", 0.99, "averaged weights give steadier probabilities")
     has_numbers = any(target.kind == "regression" for target in targets)
-    planner.choose_monitor("loss" if has_numbers else "cross_entropy", has_validation=data.has_validation)
+    planner.choose_monitor("loss" if has_numbers else AUROC, has_validation=data.has_validation)
 
 
 def sampling_weights(labels_NPO: np.ndarray, targets: Sequence[Target]) -> np.ndarray:
@@ -207,9 +210,8 @@ def _choose_schedule(
     if data.images:
         _choose_mirroring(planner, data)
     # Large images make for small batches: a step should stay short enough for many of them.
-    share = int(
-        np.clip(planner.seconds / (2 * _FEWEST_STEPS) / max(subject_seconds, 1e-9), 4, 32 if count < 20_000 else 128)
-    )
+    largest = np.clip(count / (128 if data.images else 16), 32, 128)
+    share = int(np.clip(planner.seconds / (3 * _FEWEST_STEPS) / (subject_seconds + 1e-9), 4, largest))
     passes = _MOST_IMAGE_PASSES if data.images else _TABLE_PASSES
     wanted_steps = max(passes * count / share, _FEWEST_STEPS)
     step_seconds = member_seconds + share * subject_seconds

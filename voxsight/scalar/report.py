@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -80,7 +81,7 @@ def _class_plots(outcome: Outcome) -> Figure:
     for column, name in enumerate(outcome.names):
         labels, outputs = outcome.labels_NO[:, column], outcome.outputs_NO[:, column]
         if 0 < labels.sum() < len(labels):
-            style = {"color": colour_of(column), "clip_on": False}
+            style: dict[str, Any] = {"color": colour_of(column), "clip_on": False}
             roc.plot(*metrics.roc_curve(labels, outputs)[:2], label=name, **style)
             recall.plot(*metrics.precision_recall_curve(labels, outputs)[1::-1], drawstyle="steps-post", **style)
             bins = int(np.clip(len(labels) // 25, 2, 10))

@@ -36,16 +36,8 @@ class ModelTrainingStepsForSegmentation(ModelTrainingStepsBase[SegmentationModel
         loss = self.backward(self.compute_loss(logits, classes), batch_index, len(image))
         predicted = logits.detach().max(1).indices
         self._record_overlap(predicted, classes)
-        if batch_index == 0 and not self.in_training_mode and (writer := self.summary_writer):
-            image_ZYX, truth_ZYX, predicted_ZYX = (
-                tensor.cpu().numpy() for tensor in (image[0, 0], classes[0], predicted[0])
-            )
-            writer.add_image(
-                "truth and prediction",
-                overlay_strip(image_ZYX, truth_ZYX, predicted_ZYX, plan),
-                epoch,
-                dataformats="HWC",
-            )
+        if batch_index == 0 and not self.in_training_mode:
+            self._log_overlay(image[0, 0], classes[0], predicted[0])
         return ModelForwardAndBackwardsOutputs(loss, logits.detach(), predicted)
 
     def compute_epoch_metrics(self) -> MetricsDict:
@@ -72,3 +64,9 @@ class ModelTrainingStepsForSegmentation(ModelTrainingStepsBase[SegmentationModel
             truth=(member_SK @ confusion_KK.sum(1))[None],
             predicted=(member_SK @ confusion_KK.sum(0))[None],
         )
+
+    def _log_overlay(self, *volumes_ZYX: torch.Tensor) -> None:
+        if writer := self.summary_writer:
+            image, truth, predicted = (volume.cpu().numpy() for volume in volumes_ZYX)
+            strip = overlay_strip(image, truth, predicted, self.model_config.plan)
+            writer.add_image("truth and prediction", strip, self.train_val_params.epoch, dataformats="HWC")

@@ -13,9 +13,6 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from voxsight.segmentation.networks import total_stride
-from voxsight.segmentation.plan import Level
-
 TEST_OVERLAP, VALIDATION_OVERLAP = 0.5, 0.1
 _WINDOWS_PER_BATCH = 2
 

@@ -1,6 +1,6 @@
 """Networks over visits. Everything runs forward in time only, so later visits and padding change nothing.
 
-Axes: B batch, T visits, P target positions, F features, O outputs.
+Axes: B batch, T visits, P target positions, S statistics, F features, O outputs.
 """
 
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from voxsight.scalar.items import ScalarItem
-from voxsight.scalar.networks import EMBEDDING_SCALE, TableHead, create_encoder, prior_logits
+from voxsight.scalar.networks import EMBEDDING_SCALE, ColumnDropout, TableHead, create_encoder, prior_logits, with_soft_steps
 from voxsight.sequence.config import SequenceNetworkType
 from voxsight.sequence.plan import VISIT_FEATURES, SequencePlan
 
@@ -34,8 +34,9 @@ class SequenceNetwork(nn.Module):
         self.gru = None
         if kind is not SequenceNetworkType.Summary:
             self.gru = nn.GRU(2 * values + VISIT_FEATURES, _RECURRENT_UNITS, batch_first=True)
-        width = VISIT_FEATURES + _STATISTICS * values * self.has_summary + _RECURRENT_UNITS * bool(self.gru)
-        self.head = TableHead(width, len(plan.output_names))
+        self.dropout = ColumnDropout()
+        others = VISIT_FEATURES + _RECURRENT_UNITS * bool(self.gru)
+        self.head = TableHead(_STATISTICS * values * self.has_summary, others, len(plan.output_names))
         self.prior = prior_logits(plan)
 
     def forward(
@@ -45,9 +46,11 @@ class SequenceNetwork(nn.Module):
         visit_BTF, at_BP = features_BTF[..., -VISIT_FEATURES:], target_visits_BP.clamp_min(0)
         parts = [at_visits(visit_BTF, at_BP)]
         if self.has_summary:
-            parts += [torch.stack([_summary(values_BTF, seen_BTF, at_B) for at_B in at_BP.T], 1)]
+            summary_BPSF = torch.stack([_summary(values_BTF, seen_BTF, at_B) for at_B in at_BP.T], 1)
+            parts += [self.dropout(with_soft_steps(summary_BPSF)).flatten(2)]
         if self.gru:
-            inputs_BTF = torch.cat([_carried_forward(values_BTF, seen_BTF), seen_BTF, visit_BTF], -1)
+            history_BT2F = self.dropout(torch.stack([_carried_forward(values_BTF, seen_BTF), seen_BTF], 2))
+            inputs_BTF = torch.cat([history_BT2F.flatten(2), visit_BTF], -1)
             parts += [at_visits(self.gru(inputs_BTF)[0], at_BP)]
         logits_BPO = self.head(torch.cat(parts, -1))
         return logits_BPO + logits_BPO.new_tensor(self.prior)
@@ -100,4 +103,4 @@ def _summary(values_BTF: torch.Tensor, seen_BTF: torch.Tensor, at_B: torch.Tenso
         (values_BTF * recent_BTF).sum(1) / recent_BTF.sum(1).clamp_min(1e-20),
         count_BF.log1p() / 2 - 0.5,
     ]
-    return torch.cat(statistics, -1)
+    return torch.stack(statistics, 1)

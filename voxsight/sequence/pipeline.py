@@ -22,8 +22,6 @@ from voxsight.sequence.plan import SequencePlan
 from voxsight.sequence.steps import ModelTrainingStepsForSequenceModel
 from voxsight.training.planning import Planner
 
-# One network's step: a fixed part, and a part for each visit of a long sequence.
-_STEP_SECONDS, _SECONDS_PER_VISIT = 0.004, 0.00015
 
 
 class SequencePipeline(ScalarPipeline):
@@ -54,7 +52,7 @@ class SequencePipeline(ScalarPipeline):
         planner.record("usual_gap", float(np.median(gaps[gaps > 0])) if gaps.any() else 1.0, "the training median")
         planner.choose("sequence_network", SequenceNetworkType.Both, "running statistics for levels, a GRU for order")
         longest = np.percentile(np.diff(self.cases.starts)[data.indices], 95)
-        plan_scalar(self.config, planner, data, member_seconds=_STEP_SECONDS + _SECONDS_PER_VISIT * longest)
+        plan_scalar(self.config, planner, data, visits=float(longest))
         return planner.finish(SequencePlan)
 
     def create_network(self) -> nn.Module:

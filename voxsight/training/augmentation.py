@@ -44,6 +44,6 @@ def sampling_grid(
 
 def jitter_intensity(values: torch.Tensor, rng: np.random.Generator, strengths: ArrayLike) -> None:
     """Change the curve, contrast and brightness of standardised images in place, each along the first axis alone."""
-    draws = values.new_tensor(rng.uniform(-1, 1, (3, len(values))) * strengths)
+    draws = values.new_tensor(rng.uniform(-1, 1, (3, len(values))) * np.array(strengths))
     bend, log_gain, shift = draws.view(3, -1, *[1] * (values.ndim - 1))
     values.mul_(values.clamp(-3, 3).mul_(0.08 * bend).add_(1)).mul_((0.3 * log_gain).exp()).add_(0.3 * shift)

@@ -46,7 +46,7 @@ class Planner:
         return value
 
     def choose_length(self, steps: int, steps_per_epoch: int, epoch_reason: str, *, is_enough: bool = False) -> int:
-        """Returns the steps per epoch. `is_enough` says that more steps would not help, even where there is time for them."""
+        """Returns the steps per epoch. `is_enough` says that more steps would not help, even given time."""
         steps_per_epoch = self.choose("steps_per_epoch", steps_per_epoch, epoch_reason)
         epochs = math.ceil(steps / steps_per_epoch)
         if self.config.max_time and not is_enough:

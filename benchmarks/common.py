@@ -1,0 +1,60 @@
+"""Running the command line as a user would, and timing it from outside."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from voxsight import Run
+
+ROOT = Path(__file__).parents[1]
+
+
+@dataclass(frozen=True)
+class Measured:
+    output: str
+    seconds: float
+    peak_gb: float
+
+
+def parser_with_data(description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    default = Path(os.environ.get("VOXSIGHT_TEST_DATA", ROOT.parent / "shared" / "data"))
+    parser.add_argument("--data", type=Path, default=default, help="the folder of data sets")
+    parser.add_argument("--peers", type=Path, default=default.parent / "peers", help="the folder of peer scripts")
+    parser.add_argument("--keep", type=Path, help="keep the runs in this folder")
+    return parser
+
+
+def measure(*arguments: object) -> Measured:
+    """Run Python with these arguments."""
+    start = time.perf_counter()
+    with subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.PIPE, text=True) as process:
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"{arguments} failed:\n{output}")
+    return Measured(
+        output, time.perf_counter() - start, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    )
+
+
+def train(folder: Path, **flags: object) -> tuple[Run, Measured]:
+    """One whole run, with an empty cache."""
+    with tempfile.TemporaryDirectory() as cache:
+        flags |= {"output_to": folder, "cache_dir": cache}
+        measured = measure(ROOT / "runner.py", *(f"--{name}={value}" for name, value in flags.items()))
+    return Run(max(folder.iterdir())), measured
+
+
+def print_row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def print_header(*names: str) -> None:
+    print_row(*names)
+    print("|" + "---|" * len(names))
