@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 import pandas as pd
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from synthetic import as_flags, quick, write_decathlon
 from synthetic_tables import quick_scalar, quick_sequence, visits, write_pictures, write_table
@@ -69,13 +70,14 @@ def kill_repeatedly(make_config, folder, kills, report=lambda text: None):
             process.kill()
         assert process.returncode < 0, "The run ended before it could be killed."
         saving = "while saving" if any(run.folder.glob("checkpoints/.partial-*")) else "while training"
-        report(
-            f"kill {kill + 1}: {saving}, after {max(run.folder.glob('checkpoints/epoch*'), default=Path('nothing')).stem}"
-        )
+        newest = max(run.folder.glob("checkpoints/epoch*"), default=Path("nothing"))
+        report(f"kill {kill + 1}: {saving}, after {newest.stem}")
         arguments = [f"--resume={run.folder}"]
     with start(arguments) as process:
         output = process.communicate()[0]
     assert process.returncode == 0, output
+    events = EventAccumulator(str(run.folder / "logs/val")).Reload().Scalars("loss")
+    assert [event.step for event in events] == list(range(fields["num_epochs"]))
     return differences(whole, run)
 
 

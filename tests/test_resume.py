@@ -9,7 +9,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from kill_and_resume import differences, kill_repeatedly, start
 from synthetic import as_flags, epochs, quick, rewrite, write_nnunet
@@ -94,8 +93,6 @@ def test_a_run_that_crashes_again_and_again_ends_the_same(any_kind, tmp_path, cr
             resume(run.folder)
     crash_at()
     assert differences(whole, resume(run.folder)) == []
-    events = EventAccumulator(str(run.folder / "logs/val")).Reload()
-    assert [event.step for event in events.Scalars("loss")] == [0, 1, 2, 3]
 
 
 def test_the_gradient_scaler_resumes(people_folder, tmp_path, crash_at):

@@ -11,6 +11,7 @@ from synthetic import affine_for, save
 from synthetic_tables import outputs, quick_scalar, write_pictures, write_table
 from voxsight import DatasetError, UserError, train
 from voxsight.configs import Glaucoma, MedMnist, Regression
+from voxsight.data.splits import TRAIN
 from voxsight.scalar.explanation import grad_cam
 from voxsight.training.model_folder import SavedModel
 
@@ -57,8 +58,8 @@ def test_volumes_keep_their_size_in_mm_across_grids_channels_and_masks(tmp_path)
         generate_report=True,
         **SMALL,
     )
-    batch = config.pipeline.batcher.batch(np.arange(50))
-    assert batch["images"].shape == (50, 2, 12, 12, 12)
+    batch = config.pipeline.batcher.batch(config.pipeline.cases.indices(config.pipeline.subjects(TRAIN)))
+    assert batch["images"].shape == (35, 2, 12, 12, 12)
     volumes = batch["segmentations"].sum((1, 2, 3, 4)) * (32 / 12) ** 3
     assert volumes == pytest.approx(4 / 3 * np.pi * batch["label"][:, 0] ** 3, rel=0.25)
     table = outputs(train(config))

@@ -109,7 +109,7 @@ def test_nothing_is_fitted_on_the_test_split(people_folder, tmp_path):
     assert (second.model_folder / "model.json").read_text() == (first.model_folder / "model.json").read_text()
     assert outputs(second)["model_output"].notna().sum() == is_test.sum()
     assert second.test_scores["AUROC"] is None
-    assert "lacks its positives or its negatives" in second.report.read_text()
+    assert "needs both positives and negatives" in second.report.read_text()
 
 
 def test_blanks_get_markers_and_no_subject_vanishes(tmp_path, capsys):

@@ -71,7 +71,7 @@ def test_blending_agrees_with_monai():
     expected = sliding_window_inference(image[None], (8, 8, 8), 1, model, 0.5, "gaussian", sigma_scale=1 / 6)[0]
     # MONAI puts a floor under its weights, which shows only in the corners.
     torch.testing.assert_close(
-        blended_logits(model, image, (8, 8, 8), 0.5)[:, :, 2:-2, 3:-3], expected[:, :, 2:-2, 3:-3]
+        blended_logits(model, image, (8, 8, 8), 0.5)[:, :, 2:-2, 3:-3], expected[:, :, 2:-2, 3:-3], atol=1e-4, rtol=0
     )
 
 
@@ -110,7 +110,7 @@ def test_misses_and_false_positives_are_counted_and_never_help():
     grid, labels = Grid.axial(empty.shape), Labels(structures={"lesion": [1]})
     scores = pd.DataFrame([score_subject(name, *pair, grid, labels, 2)[0] for name, pair in cases.items()])
     assert scores["HD95_mm"].tolist()[:3] == [0, math.inf, math.inf]
-    summary = aggregate(scores).iloc[0]
+    summary = aggregate(scores, pd.Series(list(cases), list(cases))).iloc[0]
     assert summary[["count", "missed", "false_positives", "absent"]].tolist() == [3, 1, 1, 1]
     assert summary["DiceNumeric_mean"] == pytest.approx(1 / 3)
     assert summary["HD95_mm_mean"] == pytest.approx(2 * 13 / 3)

@@ -13,6 +13,7 @@ from synthetic import quick, rewrite
 from voxsight import PhotometricNormalizationMethod
 from voxsight.configs import Segmentation
 from voxsight.parallel.devices import DeviceProfile
+from voxsight.segmentation.familiarity import Looks
 from voxsight.segmentation.layouts import Catalogue
 from voxsight.segmentation.networks import UNet
 from voxsight.segmentation.plan import Labels
@@ -41,6 +42,7 @@ def plan_for(shape, spacing, device, organ_mm=60, offset_mm=0, lowest=0, **field
         spacing_zyx=spacing,
         content_shape=shape,
         lowest_values=[lowest],
+        looks=Looks(spacing_mm=spacing, extent_mm=spacing, spread=[1], level=[1]),
         classes={1: organ},
     )
     catalogue = Catalogue({}, pd.DataFrame(), ["scan"], ["scan"], Labels(structures={"organ": [1]}))

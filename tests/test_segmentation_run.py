@@ -9,13 +9,7 @@ import torch
 from monai.networks.nets import UNet
 
 from synthetic import STRUCTURES, affine_for, dice, draw, epochs, quick, save, voxels, write_decathlon
-from voxsight import ModelExecutionMode, SegmentationModelBase, UserError, train
-from voxsight.imaging.formats import write_nifti
-from voxsight.segmentation.inference import segment
-from voxsight.segmentation.layouts import SubjectFiles
-from voxsight.segmentation.networks import UNet as PlannedUNet
-from voxsight.segmentation.plan import SegmentationPlan
-from voxsight.segmentation.subjects import load_scan
+from voxsight import ModelExecutionMode, SegmentationModelBase, UserError, predict, train
 from voxsight.training.model_folder import SavedModel
 
 GEOMETRIES = {
@@ -54,14 +48,8 @@ def test_masks_land_on_the_right_voxels(trained, tmp_path, name):
     shape, geometry = GEOMETRIES[name]
     image, truth = draw(50, shape, affine_for(shape, **geometry))
     save(image, tmp_path / "image.nii.gz")
-    saved = SavedModel.open(shutil.copytree(trained.model_folder, tmp_path / "moved"))
-    plan = saved.plan(SegmentationPlan)
-    scan = load_scan(SubjectFiles([tmp_path / "image.nii.gz"]), ["MRI"], [0])
-    classes = segment(saved.load_into(PlannedUNet(1, 3, plan.levels)), plan, scan)
-    write_nifti(
-        tmp_path / "mask.nii.gz", scan.to_source_grid(plan.labels.to_values(classes)), geometry_from=scan.source
-    )
-    mask = nibabel.load(tmp_path / "mask.nii.gz")
+    predict(trained.model_folder, tmp_path / "image.nii.gz", tmp_path / "out")
+    mask = nibabel.load(tmp_path / "out/image/segmentation.nii.gz")
     assert np.array_equal(mask.affine, nibabel.load(tmp_path / "image.nii.gz").affine)
     for value in STRUCTURES:
         ours, theirs = mask.get_fdata() == value, truth.get_fdata() == value

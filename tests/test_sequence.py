@@ -66,6 +66,7 @@ def pictured(tmp_path_factory):
     table["path"] = [f"{row}.png" if row % 3 else "" for row in table.index]
     for row, path in table["path"][table["path"] != ""].items():
         write_spot_picture(folder / path, row, 0.5)
+    table[["subject"]].drop_duplicates().assign(split="train").to_csv(folder / "splits.csv", index=False)
     return write_table(folder, table)
 
 

@@ -5,9 +5,11 @@ from typing import Any
 
 # Loaded on first use, so that the command line starts without torch.
 _NAMES_BY_MODULE = {
+    "app.comparison": ["compare"],
+    "app.deployment": ["evaluate", "export", "predict"],
     "app.kinds": ["create_model_training_steps", "register_training_steps"],
     "app.run_folder": ["Run"],
-    "app.training_run": ["resume", "train"],
+    "app.workflows": ["resume", "train"],
     "data.modes": ["ModelExecutionMode"],
     "data.splits": ["DatasetSplits"],
     "errors": ["DatasetError", "UserError"],
@@ -20,6 +22,8 @@ _NAMES_BY_MODULE = {
         "PhotometricNormalizationMethod",
         "SegmentationLoss",
         "SegmentationModelBase",
+        "SliceExclusionRule",
+        "SummedProbabilityRule",
     ],
     "segmentation.steps": ["ModelTrainingStepsForSegmentation"],
     "sequence.config": ["SequenceModelBase", "SequenceNetworkType"],

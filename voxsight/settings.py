@@ -10,7 +10,16 @@ from enum import Enum
 from types import UnionType
 from typing import Annotated, Any, Self, Union, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from voxsight.errors import UserError, did_you_mean
 
@@ -113,6 +122,13 @@ def field_types(annotation: Any) -> set[Any]:
     if origin in (Union, UnionType):
         return {outer for member in get_args(annotation) for outer in field_types(member)}
     return {origin or annotation}
+
+
+def parse_boolean(name: str, text: str) -> bool:
+    try:
+        return TypeAdapter(bool).validate_python(text)
+    except ValidationError:
+        raise SettingsError(f"{name} cannot be {text!r}: write true or false.") from None
 
 
 @contextmanager

@@ -6,8 +6,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from voxsight.app.discovery import available_configs, create_config, find_config
-from voxsight.app.flags import Parser, add_field_flags
+from voxsight.app.commands import COMMANDS
+from voxsight.app.discovery import create_config, find_config
+from voxsight.app.flags import Parser, add_field_flags, add_model_flags
 from voxsight.app.run_folder import Run
 from voxsight.errors import UserError, did_you_mean
 from voxsight.training.config import ModelConfigBase
@@ -17,6 +18,7 @@ _DESCRIPTION = """Train and test a medical-imaging model.
   voxsight --model=Prostate                       try it on a synthetic phantom
   voxsight --model=Segmentation --local_dataset=DIR --max_time=10m
   voxsight --resume=RUN                           go on with a run that was stopped
+  voxsight predict | evaluate | compare | export  use a model; each has its own --help
   voxsight models                                 list the models
   voxsight --model=NAME --help                    all flags of one model
 
@@ -28,11 +30,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         if arguments and not arguments[0].startswith("-"):
-            if arguments[0] not in _COMMANDS:
-                raise UserError(
-                    f"'{arguments[0]}' is not a command.{did_you_mean(arguments[0], _COMMANDS)} See --help."
-                )
-            _COMMANDS[arguments[0]](arguments[1:])
+            if arguments[0] not in COMMANDS:
+                raise UserError(f"'{arguments[0]}' is not a command.{did_you_mean(arguments[0], COMMANDS)} See --help.")
+            COMMANDS[arguments[0]](arguments[1:])
         else:
             _train(arguments)
     except UserError as error:
@@ -49,17 +49,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _model_parser() -> Parser:
+def _train(arguments: Sequence[str]) -> None:
     parser = Parser(prog="voxsight", usage="voxsight --model=NAME [--FIELD=VALUE ...]", description=_DESCRIPTION)
     parser.add_argument("-h", "--help", action="store_true", help="Show this help.")
-    parser.add_argument("--model", metavar="NAME", help="A config class: its name, or FILE.py:CLASS.")
-    parser.add_argument("--model_configs_namespace", metavar="PACKAGE", help="A package to search for your classes.")
-    parser.add_argument("--extra_code_directory", metavar="DIR", help="The folder that holds that package.")
-    return parser
-
-
-def _train(arguments: Sequence[str]) -> None:
-    parser = _model_parser()
+    add_model_flags(parser, "A config class: its name, or FILE.py:CLASS.")
     parser.add_argument("--resume", metavar="RUN", type=Path, help="The folder of a run to go on with, or to extend.")
     chosen, rest = parser.parse_known_args(arguments)
     config_class = None
@@ -74,23 +67,11 @@ def _train(arguments: Sequence[str]) -> None:
     if config_class is None:
         raise UserError("Choose a model with --model=NAME. `voxsight models` lists them.")
     flags = {name: value for name, value in parser.parse_all(rest).items() if name in config_class.model_fields}
-    config = create_config(config_class)
-    for name, value in flags.items():
-        setattr(config, name, value)
+    config = create_config(config_class).changed(**flags)
 
-    from voxsight.app.training_run import resume, train
+    from voxsight.app.workflows import resume, train
 
     if chosen.resume:
         resume(chosen.resume, config, **flags)
     else:
         train(config)
-
-
-def _list_models(arguments: Sequence[str]) -> None:
-    flags = _model_parser().parse_all(arguments)
-    found = available_configs(flags["model_configs_namespace"], flags["extra_code_directory"])
-    for name, classes in sorted(found.items()):
-        print(f"{name:16} {(next(iter(classes)).__doc__ or '').strip().partition(chr(10))[0]}")
-
-
-_COMMANDS = {"models": _list_models}

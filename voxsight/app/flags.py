@@ -29,9 +29,18 @@ class Parser(argparse.ArgumentParser):
         return vars(parsed)
 
 
-def add_field_flags(parser: argparse.ArgumentParser, config_class: type[Settings]) -> None:
+def add_model_flags(parser: argparse.ArgumentParser, model_help: str | None) -> None:
+    if model_help:
+        parser.add_argument("--model", metavar="NAME", help=model_help)
+    parser.add_argument("--model_configs_namespace", metavar="PACKAGE", help="A package to search for your classes.")
+    parser.add_argument("--extra_code_directory", metavar="DIR", help="The folder that holds that package.")
+
+
+def add_field_flags(
+    parser: argparse.ArgumentParser, config_class: type[Settings], only: set[str] | None = None
+) -> None:
     """One flag per field, grouped by the class that declares it. Values stay text; the config parses them."""
-    waiting = dict(config_class.model_fields)
+    waiting = {name: field for name, field in config_class.model_fields.items() if only is None or name in only}
     for owner in reversed(config_class.__mro__):
         names = [name for name in inspect.get_annotations(owner) if name in waiting]
         group = parser.add_argument_group((owner.__doc__ or owner.__name__).splitlines()[0].rstrip("."))

@@ -15,21 +15,21 @@ _BUDGET = {"num_epochs", "max_time"}
 _CHANGEABLE = _BUDGET | {
     *("local_dataset", "output_to", "cache_dir", "generate_report", "webhook_url", "histogram_interval"),
     *("checkpoint_interval", "checkpoints_to_keep", "early_stopping_patience", "early_stopping_min_delta"),
-    *("pl_check_val_every_n_epoch", "max_num_gpus", "precision", "use_mixed_precision"),
+    *("pl_check_val_every_n_epoch", "max_num_gpus", "precision", "use_mixed_precision", "breakdown_columns"),
 }
 
 
 def settings_of(config: ModelConfigBase) -> dict[str, Any]:
     """What the user set, as JSON, with paths that hold from any folder."""
-    config = config.unplanned_copy()
     paths = {name: str(value.expanduser().resolve()) for name, value in config if isinstance(value, Path)}
-    return config.model_dump(mode="json", fallback=lambda value: f"<{type(value).__name__}>") | paths
+    return config.as_json() | paths
 
 
 def record_config(run: Run, config: ModelConfigBase) -> None:
     source = reference_to(type(config))
     run.write("config", {"model_name": type(config).__name__, "source": source, "settings": settings_of(config)})
-    run.write("plan", config.plan.as_json())
+    if not run.has_folds:
+        run.write("plan", config.plan.as_json())
 
 
 def data_of(config: ModelConfigBase) -> dict[str, list[str]]:
@@ -46,14 +46,8 @@ def restore_config(run: Run, config: ModelConfigBase, changes: Mapping[str, Any]
     saved = run.read("config")
     if saved["model_name"] != type(config).__name__:
         raise UserError(f"The run trains {saved['model_name']}, not {type(config).__name__}. Leave out --model.")
-    config, before = config.unplanned_copy(), saved["settings"]
-    current = settings_of(config)
-    for name, value in before.items():
-        if current.get(name, ...) != value:
-            setattr(config, name, value)
-    before = settings_of(config)
-    for name, value in changes.items():
-        setattr(config, name, value)
+    config = config.restored(saved["settings"])
+    before, config = settings_of(config), config.changed(**changes)
     after = settings_of(config)
     changed = {name for name in after if after[name] != before[name]}
     if refused := sorted(changed - _CHANGEABLE):
@@ -62,8 +56,8 @@ def restore_config(run: Run, config: ModelConfigBase, changes: Mapping[str, Any]
             f"A resumed run must keep these settings:{differences}\n"
             "To go on with other settings, start a new run with --local_weights_path."
         )
-    choices = run.read("plan")
-    del choices["format_version"]
+    choices = {} if run.has_folds else run.read("plan")
+    choices.pop("format_version", None)
     if changed & _BUDGET:
         # The new limit takes the old one's place, or a run that one limit ended could not be extended by the other.
         for name in _BUDGET - changes.keys():
@@ -74,7 +68,8 @@ def restore_config(run: Run, config: ModelConfigBase, changes: Mapping[str, Any]
     config.validate()
     config.pipeline.subjects(ModelExecutionMode.TRAIN)
     _require_same_data(run.read("data")["subjects"], data_of(config))
-    config.adopt(config.pipeline.plan_type.from_json(choices))
+    if not run.has_folds:
+        config.adopt(config.pipeline.plan_type.from_json(choices))
     return config
 
 

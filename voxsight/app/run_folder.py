@@ -16,6 +16,12 @@ from voxsight.files import check_format_version, read_json, write_json
 FORMAT_VERSION = 1
 
 
+def require_outside(output: Path | None, flag: str, *inputs: Path | None) -> None:
+    for folder in filter(None, inputs):
+        if output and output.expanduser().resolve().is_relative_to(folder.expanduser().resolve()):
+            raise UserError(f"{output} lies in {folder}, which is never written to. Set --{flag} elsewhere.")
+
+
 @dataclass(frozen=True)
 class Run:
     folder: Path
@@ -36,7 +42,7 @@ class Run:
     @classmethod
     def open(cls, folder: str | os.PathLike[str]) -> "Run":
         run = cls(Path(folder).expanduser())
-        if not (run.folder / "run.json").is_file():
+        if not run.has_started:
             raise FileError(run.folder, "It has no run.json.", "Give a run's own folder, named <time>_<model>.")
         run.read("run")
         return run
@@ -48,6 +54,27 @@ class Run:
     @property
     def test_folder(self) -> Path:
         return self.folder / "best_validation_epoch" / "Test"
+
+    @property
+    def pooled_folder(self) -> Path:
+        return self.folder / "CrossValResults"
+
+    @property
+    def has_started(self) -> bool:
+        return (self.folder / "run.json").is_file()
+
+    @property
+    def is_finished(self) -> bool:
+        return self.has_started and self.read("run")["status"] == "finished"
+
+    @property
+    def has_folds(self) -> bool:
+        settings = self.read("config")["settings"]
+        return bool(
+            settings["train"]
+            and settings["number_of_cross_validation_splits"]
+            and settings["cross_validation_split_index"] < 0
+        )
 
     @property
     def report(self) -> Path:

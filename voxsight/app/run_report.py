@@ -1,22 +1,31 @@
 """Presenting a run: its plan in the terminal, and its report page."""
 
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
 import pandas as pd
 from rich.table import Table
 
 from voxsight.app.run_folder import Run
 from voxsight.data.modes import ModelExecutionMode
+from voxsight.files import read_json
 from voxsight.reports.page import Findings, Section, write_page
 from voxsight.reports.plots import curves, picture
+from voxsight.reports.statistics import RESAMPLES
 from voxsight.terminal import console, format_duration, say
 from voxsight.training.config import ModelConfigBase
-from voxsight.training.loop import Trainer
-from voxsight.training.selection import BestEpoch
+from voxsight.training.model_folder import SavedModel
 
 _PLAN_COLUMNS = ["Setting", "Value", "Why"]
 
 
+def split_subjects(config: ModelConfigBase) -> dict[str, list[str]]:
+    return {mode.value: config.pipeline.subjects(mode) for mode in ModelExecutionMode}
+
+
 def show_plan(run: Run, config: ModelConfigBase) -> None:
-    say(f"Run: {run.folder}\n{_split_sizes(config)}. The plan:")
+    train, val, test = map(len, split_subjects(config).values())
+    say(f"Run: {run.folder}\n{train} training, {val} validation and {test} test subjects. The plan:")
     if not console.is_terminal:
         say("\n".join(f"  {name}: {value} ({reason})" for name, value, reason in config.plan.rows()))
         return
@@ -28,30 +37,67 @@ def show_plan(run: Run, config: ModelConfigBase) -> None:
     console.print(table, soft_wrap=False)
 
 
-def write_report(run: Run, trainer: Trainer, best: BestEpoch, findings: Findings) -> None:
-    config, history = trainer.config, trainer.state.history
+def training_section(run: Run, seconds: float) -> Section:
+    monitoring = read_json(run.folder / "monitoring.json")
+    history, best = monitoring["epochs"], monitoring["best"]
     epochs = {split: pd.DataFrame([epoch[split] for epoch in history if split in epoch]) for split in ("Train", "Val")}
-    metrics = list(dict.fromkeys(["loss", best.metric or "loss"]))
-    choice = f"had the best {best.mode.value} {best.metric}, {best.value:.4f}" if best.metric else "was the last"
-    story = (
-        f"{len(history)} epochs in {format_duration(trainer.state.seconds)}. "
-        f"Epoch {best.epoch} {choice}, and its weights are the model."
-    )
-    sections = [
-        *findings.sections,
-        Section("Training", story, pictures=[picture(curves(epochs, metrics, best.epoch or 0), "Learning curves")]),
-        Section("The plan", table=pd.DataFrame(config.plan.rows(), columns=_PLAN_COLUMNS)),
-    ]
+    choice = f"had the best {best['metric']}" if best["metric"] else "was the last"
+    story = f"{len(history)} epochs in {format_duration(seconds)}. Epoch {best['epoch']} {choice}, and is the model."
+    figure = curves(epochs, list(dict.fromkeys(["loss", best["metric"] or "loss"])), best["epoch"])
+    return Section("Training", story, pictures=[picture(figure, "Learning curves")])
+
+
+def write_report(
+    path: Path,
+    config: ModelConfigBase,
+    findings: Findings,
+    *,
+    title: str,
+    subtitle: str,
+    splits: Mapping[str, Sequence[str]],
+    model: SavedModel | None,
+    training: Section | None = None,
+) -> None:
+    if not config.generate_report:
+        return
+    pipeline = config.pipeline
+    data = {
+        name: {
+            "Subjects": len(ids),
+            "Groups": len({pipeline.groups[one] for one in ids}),
+            **pipeline.describe_subjects(ids),
+        }
+        for name, ids in splits.items()
+        if ids
+    }
+    sections = [*findings.sections, *filter(None, [training])]
+    sections.append(Section("The data", table=pd.DataFrame(data).astype(str).rename_axis("").reset_index()))
+    if model:
+        sections.append(Section("Methods", _methods(config, model)))
+        sections.append(
+            Section("The plan", table=pd.DataFrame(config.plan.rows(), columns=_PLAN_COLUMNS), is_folded=True)
+        )
     write_page(
-        run.report,
-        title=type(config).__name__,
-        subtitle=f"{run.folder.name} · {_split_sizes(config)}",
-        headline=findings.headline,
-        warnings=config.pipeline.warnings,
-        sections=sections,
+        path, title=title, subtitle=subtitle, headline=findings.headline, warnings=pipeline.warnings, sections=sections
     )
 
 
-def _split_sizes(config: ModelConfigBase) -> str:
-    train, val, test = (len(config.pipeline.subjects(mode)) for mode in ModelExecutionMode)
-    return f"{train} training, {val} validation and {test} test subjects"
+def _methods(config: ModelConfigBase, model: SavedModel) -> str:
+    plan, facts, folds = config.plan, model.description, len(model.members)
+    sizes = facts["subjects"]
+    sentences = [
+        folds > 1
+        and f"The model averages the networks of a {folds}-fold cross-validation; what follows is the first's.",
+        f"Training used Voxsight {facts['voxsight_version']} and {sizes['Train']} subjects, with "
+        f"{plan.optimizer_type.name} at a peak learning rate of {plan.l_rate:g} "
+        f"({config.l_rate_scheduler.name} schedule) "
+        f"and batches of {plan.train_batch_size}, for {facts['epochs']} epochs of up to {plan.steps_per_epoch} steps.",
+        plan.mean_teacher_alpha and f"Weights were averaged with a decay of {plan.mean_teacher_alpha:g}.",
+        f"The epoch was chosen by {plan.monitor}, with {sizes['Val']} validation subjects."
+        if plan.monitor
+        else "The last epoch was kept.",
+        config.pipeline.describe_method(model),
+        config.test_time_augmentation and "Test-time augmentation was used.",
+        f"Intervals are 95% percentile intervals from up to {RESAMPLES} bootstrap resamples of subject groups.",
+    ]
+    return " ".join(map(str, filter(None, sentences)))

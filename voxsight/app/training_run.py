@@ -1,26 +1,25 @@
-"""A whole run: check, plan, train, save, test, report."""
+"""One training run: check, plan, train, save, test, report."""
 
 import copy
 import errno
-import os
 import platform
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
 from torch import nn
 
-from voxsight.app.discovery import create_config
 from voxsight.app.kinds import create_model_training_steps
 from voxsight.app.resuming import data_of, record_config, restore_config
 from voxsight.app.run_folder import Run
-from voxsight.app.run_report import show_plan, write_report
+from voxsight.app.run_report import show_plan, split_subjects, training_section, write_report
 from voxsight.data.splits import SPLITS_FILE, TEST, TRAIN
 from voxsight.data.tables import write_table
 from voxsight.errors import TrainingError, UserError
-from voxsight.parallel.devices import choose_dtype, peak_memory_mb, prepare_process
+from voxsight.parallel.devices import choose_dtype, peak_memory_mb
 from voxsight.parallel.placement import ModelAndInfo, place_for_inference, unwrap, update_model_for_multiple_gpus
 from voxsight.reports.page import Findings
 from voxsight.reports.plots import report_style
@@ -28,6 +27,7 @@ from voxsight.terminal import say, warn
 from voxsight.training.batches import Stream, seed_globals
 from voxsight.training.checkpoints import Checkpoints, Interrupted
 from voxsight.training.config import ModelConfigBase
+from voxsight.training.evaluation import describe, evaluate_subjects, seen_keys
 from voxsight.training.guard import NonFiniteGuard
 from voxsight.training.loggers import MetricsDataframeLoggers, SummaryWriters
 from voxsight.training.loop import Trainer
@@ -36,55 +36,17 @@ from voxsight.training.monitoring import EpochTables, Histograms, TerminalProgre
 from voxsight.training.optimization import create_optimizer
 from voxsight.training.selection import BestEpoch
 from voxsight.training.steps import TrainValidateParameters
-from voxsight.training.webhook import announcing
 
 
-def train(config: ModelConfigBase) -> Run:
-    """Train and test a model in a new run folder. `config` is left as it is."""
+def check_and_plan(config: ModelConfigBase) -> float:
+    """Refuse whatever can be refused before a folder is made. Returns when it began."""
     started = time.perf_counter()
-    config = config.unplanned_copy()
-    with announcing(config.webhook_url, type(config).__name__) as announcement:
-        prepare_process()
-        config.validate()
-        choose_dtype(config)
-        _require_output_outside_data(config)
-        say("Checking the data and planning...")
-        best = BestEpoch(config)
-        run = Run.create(config.output_to.expanduser(), type(config).__name__)
-        announcement["run"] = run.folder.name
-        with run.locked():
-            _record_start(run, config)
-            _carry_out(run, config, best, started)
-    return run
+    BestEpoch(config)
+    describe(config.pipeline, config.pipeline.subjects(TEST))
+    return started
 
 
-def resume(folder: str | os.PathLike[str], config: ModelConfigBase | None = None, **changes: Any) -> Run:
-    """Go on with a run, or extend it with a larger `num_epochs` or `max_time`.
-
-    `config` is needed only for its class, where the run cannot find that again.
-    """
-    started = time.perf_counter()
-    run = Run.open(folder)
-    saved = run.read("config")
-    url = changes.get("webhook_url", saved["settings"]["webhook_url"])
-    with run.locked(), announcing(url, saved["model_name"]) as announcement:
-        announcement["run"] = run.folder.name
-        prepare_process()
-        say("Checking the data...")
-        config = restore_config(run, config or create_config(run.find_config_class()), changes)
-        record_config(run, config)
-        _carry_out(run, config, BestEpoch(config), started)
-    return run
-
-
-def _require_output_outside_data(config: ModelConfigBase) -> None:
-    for name in ("output_to", "cache_dir"):
-        path, data = getattr(config, name), config.local_dataset
-        if path and data and path.expanduser().resolve().is_relative_to(data.expanduser().resolve()):
-            raise UserError(f"{path} lies in the data set's folder, which is never written to. Set --{name} elsewhere.")
-
-
-def _record_start(run: Run, config: ModelConfigBase) -> None:
+def record_start(run: Run, config: ModelConfigBase) -> None:
     record_config(run, config)
     write_table(run.folder / SPLITS_FILE, config.pipeline.splits.as_table(config.pipeline.groups))
     run.write("data", {"subjects": data_of(config)})
@@ -93,10 +55,22 @@ def _record_start(run: Run, config: ModelConfigBase) -> None:
     run.write("run", {"status": "training", "versions": versions, "platform": platform.platform()})
 
 
-def _carry_out(run: Run, config: ModelConfigBase, best: BestEpoch, started: float) -> None:
-    pipeline = config.pipeline
+def record_findings(run: Run, findings: Findings, **facts: Any) -> None:
+    scores = {name: finite_or_none(value) for name, value in findings.scores.items()}
+    run.note(status="finished", test_scores=scores, **facts, **peak_memory_mb())
+
+
+def resume_training(run: Run, config: ModelConfigBase, changes: Mapping[str, Any]) -> None:
+    started = time.perf_counter()
+    config = restore_config(run, config, changes)
+    record_config(run, config)
+    carry_out(run, config, started)
+
+
+def carry_out(run: Run, config: ModelConfigBase, started: float) -> None:
+    pipeline, best = config.pipeline, BestEpoch(config)
     show_plan(run, config)
-    with _explaining_stops(run):
+    with _explaining_stops(run), report_style():
         run.note(status="training")
         pipeline.preprocess()
         pipeline.cache.remove_unused()
@@ -104,26 +78,30 @@ def _carry_out(run: Run, config: ModelConfigBase, best: BestEpoch, started: floa
             warn(warning)
         prepared = time.perf_counter()
         trainer = _fit(run, config, best)
-        trained = time.perf_counter()
+        trained, subjects = time.perf_counter(), split_subjects(config)
         (network := unwrap(trainer.model)).load_state_dict(best.weights)
-        calibration = pipeline.calibrate(place_for_inference(network, config))
-        SavedModel.write(run.model_folder, config, network, epoch=best.epoch, calibration=calibration)
-        with report_style():
-            findings = Findings("Not tested: the data set has no test split")
-            if pipeline.subjects(TEST):
-                say(f"Testing the weights of epoch {best.epoch}...")
-                findings = pipeline.test(SavedModel.open(run.model_folder), run.test_folder)
-            if config.generate_report:
-                write_report(run, trainer, best, findings)
-        seconds = {"prepare": prepared - started, "train": trainer.state.seconds, "test": time.perf_counter() - trained}
-        run.note(
-            status="finished",
-            best_epoch=best.epoch,
-            test_scores={name: finite_or_none(value) for name, value in findings.scores.items()},
-            precision=str(choose_dtype(config)).removeprefix("torch."),
-            seconds={name: round(value, 2) for name, value in seconds.items()},
-            **peak_memory_mb(),
+        model = SavedModel.write(
+            run.model_folder,
+            config,
+            network,
+            epoch=best.epoch,
+            epochs=len(trainer.state.history),
+            calibration=pipeline.calibrate(place_for_inference(network, config)),
+            subjects={split: len(subjects[split]) for split in ("Train", "Val")},
+            seen=seen_keys(pipeline),
         )
+        findings = Findings("Not tested: the data set has no test split")
+        if pipeline.subjects(TEST):
+            say(f"Testing the weights of epoch {best.epoch}...")
+            findings = evaluate_subjects(pipeline, model, pipeline.subjects(TEST), run.test_folder)
+            findings = replace(findings, headline=f"Test: {findings.headline}")
+        curves = training_section(run, trainer.state.seconds) if config.generate_report else None
+        titles = {"title": type(config).__name__, "subtitle": run.folder.name}
+        write_report(run.report, config, findings, **titles, splits=subjects, model=model, training=curves)
+        seconds = {"prepare": prepared - started, "train": trainer.state.seconds, "test": time.perf_counter() - trained}
+        precision = str(choose_dtype(config)).removeprefix("torch.")
+        rounded = {name: round(value, 2) for name, value in seconds.items()}
+        record_findings(run, findings, best_epoch=best.epoch, precision=precision, seconds=rounded)
     say(f"{findings.headline}.")
     say(f"Model:  {run.model_folder}" + (f"\nReport: {run.report}" if config.generate_report else ""))
 
@@ -156,7 +134,7 @@ def _fit(run: Run, config: ModelConfigBase, best: BestEpoch) -> Trainer:
 
 
 def _initial_network(config: ModelConfigBase, *, is_resumed: bool) -> nn.Module:
-    seed_globals(config.random_seed, Stream.SETUP)
+    seed_globals(config.seed, Stream.SETUP)
     network = config.create_model()
     if not isinstance(network, nn.Module):
         raise UserError(f"create_model must return a torch.nn.Module, but returned {network!r}.")

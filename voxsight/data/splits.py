@@ -4,6 +4,7 @@ import random
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import pandas as pd
 
@@ -12,6 +13,7 @@ from voxsight.data.tables import SUBJECT, read_table, require_filled
 from voxsight.errors import Fault, UserError, refuse
 
 TRAIN, VAL, TEST = ModelExecutionMode.TRAIN, ModelExecutionMode.VAL, ModelExecutionMode.TEST
+Part = TypeVar("Part")
 GROUP = "group"
 SPLITS_FILE = "splits.csv"
 
@@ -68,6 +70,20 @@ class DatasetSplits:
         ]
         return pd.DataFrame(rows, columns=[SUBJECT, GROUP, "split"])
 
+    def get_k_fold_cross_validation_splits(
+        self, n_splits: int, random_seed: int = 0, *, strata: Mapping[str, Hashable] | None = None
+    ) -> list["DatasetSplits"]:
+        """Training and validation are pooled, and each fold validates on another part. The test split stays."""
+        pool, column = pd.concat([self.train, self.val]), self.subject_column
+        group_column = self.group_column or (GROUP if GROUP in pool else None)
+        groups = _ordered_groups(groups_of(pool, column, group_column), random_seed, strata)
+        if len(groups) < n_splits:
+            raise UserError(f"{len(groups)} subjects or groups outside the test split cannot make {n_splits} folds.")
+        held_out = [
+            pool[column].isin(ids) for ids in _deal(groups, dict.fromkeys(range(n_splits), 1 / n_splits)).values()
+        ]
+        return [DatasetSplits(pool[~rows], pool[rows], self.test, column, group_column) for rows in held_out]
+
     @classmethod
     def from_subject_ids(
         cls,
@@ -119,17 +135,8 @@ class DatasetSplits:
         if min(shares.values()) < 0 or abs(sum(shares.values()) - 1) > 1e-6:
             raise UserError(f"The split proportions must add up to 1, but are {list(shares.values())}.")
         group_column = group_column or (GROUP if GROUP in df else None)
-        members: dict[str, list[str]] = {}
-        for subject, group in groups_of(df, subject_column, group_column).items():
-            members.setdefault(group, []).append(subject)
-        groups = list(members.values())
-        if shuffle:
-            groups.sort()  # So that the order of the rows does not change the split.
-            random.Random(random_seed).shuffle(groups)
-        by_stratum: dict[Hashable, list[list[str]]] = {}
-        for subjects in groups:
-            by_stratum.setdefault(strata.get(subjects[0]) if strata else None, []).append(subjects)
-        ids = _deal([subjects for stratum in by_stratum.values() for subjects in stratum], shares)
+        groups = _ordered_groups(groups_of(df, subject_column, group_column), random_seed if shuffle else None, strata)
+        ids = _deal(groups, shares)
         return cls.from_subject_ids(
             df, ids[TRAIN], ids[TEST], ids[VAL], subject_column=subject_column, group_column=group_column
         )
@@ -155,6 +162,7 @@ class FixedSplit:
     path: Path
     modes: dict[str, ModelExecutionMode]
     groups: dict[str, str]
+    extra_columns: pd.DataFrame
 
     @classmethod
     def read(cls, path: Path) -> "FixedSplit":
@@ -168,7 +176,8 @@ class FixedSplit:
             elif modes.setdefault(subject, mode) is not mode:
                 faults.append(Fault(subject, path, "It is listed in two splits.", "Keep one row."))
         refuse(faults)
-        return cls(path, modes, groups_of(table, SUBJECT, GROUP) if GROUP in table else {})
+        groups = groups_of(table, SUBJECT, GROUP) if GROUP in table else {}
+        return cls(path, modes, groups, table.set_index(SUBJECT).drop(columns="split"))
 
     def mismatches(self, subjects: Sequence[str]) -> list[Fault]:
         present = set(subjects)
@@ -191,9 +200,26 @@ def _rows_with(df: pd.DataFrame, column: str, wanted: Iterable[str]) -> pd.DataF
     return df[text.isin(values)]
 
 
-def _deal(groups: list[list[str]], shares: Mapping[ModelExecutionMode, float]) -> dict[ModelExecutionMode, list[str]]:
+def _ordered_groups(
+    group_of: Mapping[str, str], random_seed: int | None, strata: Mapping[str, Hashable] | None
+) -> list[list[str]]:
+    """Each group's subjects: shuffled if there is a seed, and then stratum by stratum."""
+    members: dict[str, list[str]] = {}
+    for subject, group in group_of.items():
+        members.setdefault(group, []).append(subject)
+    groups = list(map(sorted, members.values()))
+    if random_seed is not None:
+        groups.sort()  # So that the order of the rows does not change the split.
+        random.Random(random_seed).shuffle(groups)
+    by_stratum: dict[Hashable, list[list[str]]] = {}
+    for subjects in groups:
+        by_stratum.setdefault(frozenset(map(strata.get, subjects)) if strata else None, []).append(subjects)
+    return [subjects for stratum in by_stratum.values() for subjects in stratum]
+
+
+def _deal(groups: list[list[str]], shares: Mapping[Part, float]) -> dict[Part, list[str]]:
     """Hand each group to the split that is furthest below its share, which spreads every run of groups evenly."""
-    dealt: dict[ModelExecutionMode, list[str]] = {mode: [] for mode in shares}
+    dealt: dict[Part, list[str]] = {mode: [] for mode in shares}
     count = 0
     for position, group in enumerate(groups):
         count += len(group)

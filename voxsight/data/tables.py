@@ -13,6 +13,7 @@ from voxsight.files import atomic_path
 
 SUBJECT = "subject"
 
+_MOST_NAMED = 8
 _SEPARATORS = ",;\t"
 # What a spreadsheet would run as a formula. A signed number is not one.
 _FORMULA = r"(?![+-](?:inf|[\d.]+(?:[eE][+-]?\d+)?)$)[=+\-@\t\r]"
@@ -58,6 +59,11 @@ def require_filled(path: Path, table: pd.DataFrame, column: str) -> None:
     if len(blank := table.index[table[column] == ""]):
         rows = ", ".join(map(str, blank[:20]))
         raise FileError(path, f"'{column}' is blank in row {rows}.", "Fill it in on every row, or remove the row.")
+
+
+def name_some(names: Sequence[object]) -> str:
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(map(str, names[:_MOST_NAMED])) + more
 
 
 def path_in(folder: Path, cell: str) -> Path:

@@ -25,3 +25,15 @@ def map_in_threads(job: Callable[[Item], Result], items: Iterable[Item]) -> Iter
         yield from pool.map(job, items)
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def one_ahead(job: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """Results in order, from a thread that works on the next while the caller uses this one. Stages can be chained."""
+    with ThreadPoolExecutor(1) as pool:
+        waiting = None
+        for item in items:
+            waiting, ready = pool.submit(job, item), waiting
+            if ready:
+                yield ready.result()
+        if waiting:
+            yield waiting.result()

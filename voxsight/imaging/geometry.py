@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -121,6 +122,14 @@ class Volume:
 def shape_of(voxels: np.ndarray) -> Shape:
     z, y, x = voxels.shape[-3:]
     return z, y, x
+
+
+def face_neighbours(shape_zyx: Sequence[int]) -> np.ndarray:
+    """scipy's structuring element for voxels that share a face, within the plane if the image is flat."""
+    neighbours = ndimage.generate_binary_structure(3, 1)
+    for axis in np.flatnonzero(np.array(shape_zyx) == 1):
+        np.moveaxis(neighbours, axis, 0)[[0, 2]] = False
+    return neighbours
 
 
 def bounding_box(mask: np.ndarray, margin: int = 0) -> tuple[slice, ...]:

@@ -5,27 +5,43 @@ from functools import lru_cache
 
 import numpy as np
 import torch
+from scipy import ndimage
 from torch.nn import functional
 
 
 def resize(values: torch.Tensor, shape_zyx: Sequence[int]) -> torch.Tensor:
     """Linear interpolation of the last three axes that averages, rather than skips, voxels when it shrinks."""
+    sides = zip(values.shape[-3:], shape_zyx, strict=True)
+    return mix_axes(values, [axis_weights(old, new) for old, new in sides]).contiguous()
+
+
+def mix_axes(values: torch.Tensor, weights_zyx: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Multiply each of the last three axes by its matrix of (new, old) weights."""
     # Shrinking axes go first, so that the later products are small.
-    for axis in sorted((-3, -2, -1), key=lambda axis: shape_zyx[axis] / values.shape[axis]):
-        values = resize_axis(values, axis, shape_zyx[axis])
-    return values.contiguous()
+    for axis in sorted((-3, -2, -1), key=lambda axis: weights_zyx[axis].shape[0] / weights_zyx[axis].shape[1]):
+        weights = weights_zyx[axis]
+        if weights.shape[0] == weights.shape[1] and weights.trace() == len(weights):
+            continue
+        weights = weights.to(values.device)
+        if axis == -3:
+            values = (weights @ values.flatten(-2)).unflatten(-1, values.shape[-2:])
+        else:
+            values = weights @ values if axis == -2 else values @ weights.T
+    return values
 
 
-def resize_axis(values: torch.Tensor, axis: int, length: int, part: slice = slice(None)) -> torch.Tensor:
-    """Resize one of the last three axes, computing only `part` of the result along it."""
-    if values.shape[axis] == length:
-        return values.movedim(axis, 0)[part].movedim(0, axis)
-    weights = _weights(values.shape[axis], length)[part].to(values.device)
-    if axis == -1:
-        return values @ weights.T
-    if axis == -2:
-        return weights @ values
-    return (weights @ values.flatten(-2)).unflatten(-1, values.shape[-2:])
+@lru_cache(maxsize=64)
+def axis_weights(old: int, new: int, blur_voxels: float = 0.0) -> torch.Tensor:
+    """The (new, old) matrix that resizes one axis, after a Gaussian blur of the old voxels."""
+    # torch anti-aliases in 2D only. Resizing an identity matrix reads its filter out, for use along any axis.
+    blur = ndimage.gaussian_filter(np.eye(old, dtype=np.float32), (blur_voxels, 0), mode="nearest")
+    return functional.interpolate(torch.from_numpy(blur)[None, None], (new, old), mode="bilinear", antialias=True)[0, 0]
+
+
+def support(weights: torch.Tensor) -> slice:
+    """The old voxels that these rows of weights draw on."""
+    used = weights.any(0).nonzero()
+    return slice(int(used[0]), int(used[-1]) + 1)
 
 
 def resize_nearest(voxels_ZYX: np.ndarray, shape_zyx: Sequence[int]) -> np.ndarray:
@@ -33,10 +49,3 @@ def resize_nearest(voxels_ZYX: np.ndarray, shape_zyx: Sequence[int]) -> np.ndarr
         if old != new:
             voxels_ZYX = voxels_ZYX.take(((np.arange(new) + 0.5) * old / new).astype(int), axis=axis)
     return np.ascontiguousarray(voxels_ZYX)
-
-
-@lru_cache(maxsize=64)
-def _weights(old: int, new: int) -> torch.Tensor:
-    # torch anti-aliases in 2D only. Resizing an identity matrix reads its filter out, for use along any axis.
-    with torch.inference_mode(False):
-        return functional.interpolate(torch.eye(old)[None, None], (new, old), mode="bilinear", antialias=True)[0, 0]

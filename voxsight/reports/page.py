@@ -1,15 +1,23 @@
 """One self-contained HTML page."""
 
+import base64
+import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from importlib.resources import files
 from pathlib import Path
 
 import jinja2
 import pandas as pd
 
 from voxsight.files import atomic_path
-from voxsight.reports.plots import Picture
+
+
+@dataclass(frozen=True)
+class Picture:
+    caption: str
+    png_base64: str
 
 
 @dataclass(frozen=True)
@@ -37,8 +45,15 @@ def write_page(
         loader=jinja2.PackageLoader("voxsight.reports", "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
     environment.filters["cell"] = _cell
+    script = files("voxsight.reports").joinpath("page.js").read_text(encoding="utf-8")
     page = environment.get_template("page.html").render(
-        title=title, subtitle=subtitle, headline=headline, warnings=warnings, sections=sections
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        title=title,
+        subtitle=subtitle,
+        headline=headline,
+        warnings=warnings,
+        sections=sections,
     )
     with atomic_path(path) as partial:
         partial.write_text(page, encoding="utf-8")
@@ -47,4 +62,6 @@ def write_page(
 def _cell(value: object) -> object:
     if not isinstance(value, float):
         return value
+    if 0 < abs(value) < 0.001:
+        return f"{value:.1e}"
     return "n/a" if math.isnan(value) else f"{value:.3f}" if abs(value) < 100 else f"{value:.1f}"

@@ -4,7 +4,6 @@ import base64
 import io
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 
 import matplotlib
 import pandas as pd
@@ -12,13 +11,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from voxsight.reports.page import Picture
+
 _WIDTH_INCHES = 9.5
-
-
-@dataclass(frozen=True)
-class Picture:
-    caption: str
-    png_base64: str
 
 
 def report_style() -> AbstractContextManager[None]:

@@ -8,8 +8,10 @@ import torch
 from voxsight.scalar.augmentation import augment_images
 from voxsight.scalar.dataset import Cases
 from voxsight.scalar.features import encode_categories, encode_numbers
-from voxsight.scalar.images import ImageStore
+from voxsight.scalar.images import ImageStore, PreparedImages
 from voxsight.scalar.plan import ScalarPlan
+
+Random = np.random.Generator | None
 
 # Blanking cells at random teaches the missing markers, even for a column that training data always fills.
 _BLANKED_SHARE = 0.05
@@ -17,19 +19,24 @@ _BLANKED_SHARE = 0.05
 
 class Batcher:
     def __init__(
-        self, plan: ScalarPlan, cases: Cases, labels_NPO: np.ndarray, images: ImageStore | None, device: torch.device
+        self,
+        plan: ScalarPlan,
+        cases: Cases,
+        labels_NPO: np.ndarray,
+        images: ImageStore | PreparedImages | None,
+        device: torch.device,
     ) -> None:
         self.plan, self.cases, self.images, self.device = plan, cases, images, device
         self.labels_NPO = torch.tensor(labels_NPO, dtype=torch.float32)
         self.numbers_VF = encode_numbers(cases.numbers_VF, plan.scales)
         self.codes_VF = encode_categories(cases.categories_VF, plan.categories)
 
-    def batch(self, indices: np.ndarray, rng: np.random.Generator | None = None) -> dict[str, Any]:
-        """The fields of a `ScalarItem`. With `rng`, they are augmented."""
+    def batch(self, indices: np.ndarray, rng: Random = None, *, image_rng: Random = None) -> dict[str, Any]:
+        """The fields of a `ScalarItem`. `rng` augments them all, and `image_rng` only the images."""
         subjects = [self.cases.subjects[index] for index in indices]
-        return {"subject_ids": subjects, "label": self.labels_NPO[indices, 0], **self.inputs(indices, rng)}
+        return {"subject_ids": subjects, "label": self.labels_NPO[indices, 0], **self.inputs(indices, rng, image_rng)}
 
-    def inputs(self, visits: np.ndarray, rng: np.random.Generator | None) -> dict[str, torch.Tensor]:
+    def inputs(self, visits: np.ndarray, rng: Random, image_rng: Random) -> dict[str, torch.Tensor]:
         numbers_VF, codes_VF = self.numbers_VF[visits], self.codes_VF[visits]
         missing_VF = np.hstack([np.isnan(numbers_VF), codes_VF < 0])
         if rng:
@@ -44,9 +51,11 @@ class Batcher:
             "categorical_non_image_features": np.hstack([np.empty((len(visits), 0), bool), *one_hot]),
             "missing_markers": missing_VF,
         }
-        return {name: torch.from_numpy(values).float() for name, values in columns.items()} | self._images(visits, rng)
+        return {name: torch.from_numpy(values).float() for name, values in columns.items()} | self._images(
+            visits, image_rng or rng
+        )
 
-    def _images(self, visits: np.ndarray, rng: np.random.Generator | None) -> dict[str, torch.Tensor]:
+    def _images(self, visits: np.ndarray, rng: Random) -> dict[str, torch.Tensor]:
         if self.images is None:
             return {}
         files = [self.cases.image_files[visit] for visit in visits]

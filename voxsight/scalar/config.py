@@ -1,4 +1,4 @@
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, ClassVar
 
 from pydantic import Field, PositiveInt
 
@@ -21,6 +21,12 @@ class ScalarLoss(Choice):
 
 class ScalarModelBase(ModelConfigBase):
     """Classes and numbers"""
+
+    prediction_fields: ClassVar[tuple[str, ...]] = (
+        *ModelConfigBase.prediction_fields,
+        "subject_column",
+        "decision_threshold",
+    )
 
     label_value_column: Annotated[list[str], Field(min_length=1)] = ["label"]
     """The column to predict, or several. Default: label."""
@@ -103,10 +109,6 @@ class ScalarModelBase(ModelConfigBase):
             ScalarLoss.MeanSquaredError,
             ScalarLoss.CustomRegression,
         )
-
-    @property
-    def has_custom_loss(self) -> bool:
-        return type(self).get_loss_function is not ScalarModelBase.get_loss_function
 
     @property
     def pipeline(self) -> "ScalarPipeline":

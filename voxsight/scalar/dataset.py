@@ -1,6 +1,6 @@
 """From a table's rows to each subject's inputs and labels."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +14,7 @@ from voxsight.files import digest
 from voxsight.scalar.config import ScalarModelBase
 from voxsight.scalar.plan import Layout, Source
 
-_MOST_NAMED = 8
+_MOST_CELLS_NAMED, _TELLING_VALUES = 8, 8
 
 
 @dataclass
@@ -50,20 +50,25 @@ class Cases:
         """The files of each of a subject's visits that has any."""
         return list(filter(None, self.image_files[self.starts[index] : self.starts[index + 1]]))
 
-    def fingerprint(self, index: int) -> str:
-        visits, positions = slice(*self.starts[index : index + 2]), self.target_visits_NP.shape[1]
+    def input_digest(self, index: int) -> str:
+        """Of a subject's table inputs."""
+        visits = slice(*self.starts[index : index + 2])
         times = None if self.times_V is None else self.times_V[visits].tolist()
-        labels = self._label_text[index * positions : (index + 1) * positions]
-        return digest(self.numbers_VF[visits].tobytes().hex(), self.categories_VF[visits].tolist(), times, labels)
+        return digest(self.numbers_VF[visits].tobytes().hex(), self.categories_VF[visits].tolist(), times)
+
+    def record_digest(self, index: int) -> str:
+        """What tells a subject that a model has met: its values, and its id too where strangers could share those."""
+        numbers = self.numbers_VF[slice(*self.starts[index : index + 2])]
+        is_telling = np.unique(numbers[~np.isnan(numbers)]).size >= _TELLING_VALUES
+        return self.input_digest(index) if is_telling else digest(self.subjects[index], self.input_digest(index))
+
+    def fingerprint(self, index: int) -> str:
+        positions = self.target_visits_NP.shape[1]
+        return digest(self.input_digest(index), self._label_text[index * positions : (index + 1) * positions])
 
     @cached_property
     def _label_text(self) -> list[list[str]]:
         return self.label_cells.to_numpy().tolist()
-
-
-def name_some(names: Sequence[object]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(map(str, names[:_MOST_NAMED])) + more
 
 
 class CaseReader:
@@ -129,7 +134,7 @@ class CaseReader:
     def numbers(self, column: str) -> pd.Series:
         numbers, unreadable = parse_numbers(self.table[column])
         fix = "Write a plain number such as 1234.5, leave it blank, or list the column in categorical_columns."
-        for row, cell in unreadable.head(_MOST_NAMED).items():
+        for row, cell in unreadable.head(_MOST_CELLS_NAMED).items():
             self.fault(row, f"Row {row} has '{cell}' for '{column}', one of {len(unreadable)} such cells.", fix)
         if infinite := np.isinf(numbers).sum():
             self.warnings.append(f"'{column}' is infinite in {infinite} rows. These cells are taken as blank.")

@@ -1,7 +1,7 @@
 """Images of any size and orientation, brought to the one size that the network takes."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -49,10 +49,14 @@ class ImageFacts:
 
     @property
     def form(self) -> str:
-        """What all visits must share. Grey and colour pictures can be mixed."""
-        if 1 in self.shape_zyx and set(self.channels) <= {1, 3}:
-            return "2D"
-        return f"{'2D' if 1 in self.shape_zyx else '3D'} with {' + '.join(map(str, self.channels))} channels"
+        return form_of(self.shape_zyx, self.channels)
+
+
+def form_of(shape_zyx: Shape, channels: list[int]) -> str:
+    """What all visits must share. Grey and colour pictures can be mixed."""
+    if 1 in shape_zyx and set(channels) <= {1, 3}:
+        return "2D"
+    return f"{'2D' if 1 in shape_zyx else '3D'} with {' + '.join(map(str, channels))} channels"
 
 
 def read_visit(folder: Path, files: Files, *, has_mask: bool) -> list[Volume]:
@@ -119,6 +123,31 @@ def _framed(values_CZYX: torch.Tensor, spacing: Spacing, extent_mm: Spacing | No
     margins = [margin for gap in (wanted - scaled).tolist()[::-1] for margin in (gap // 2, gap - gap // 2)]
     darkest = values_CZYX.amin((1, 2, 3), keepdim=True)
     return functional.pad(values_CZYX - darkest, margins) + darkest
+
+
+def require_like_training(volumes: list[Volume], plan: ScalarPlan, path: Path) -> list[Volume]:
+    assert plan.image_format is not None and plan.image_size is not None
+    channels = plan.image_format.channels
+    found = form_of(volumes[0].grid.shape_zyx, [len(volume.voxels_CZYX) for volume in volumes[: len(channels)]])
+    if found != (expected := plan.image_format.form):
+        raise FileError(path, f"The images are {found}, but the model's are {expected}.", "Export them alike.")
+    return volumes
+
+
+class PreparedImages:
+    """A few visits' images, in memory, rounded just as the cache rounds them."""
+
+    def __init__(self, plan: ScalarPlan, volumes: Mapping[Files, list[Volume]]) -> None:
+        assert plan.image_format is not None and plan.image_size is not None
+        self.shape = (plan.image_channel_count, *plan.image_size)
+        self._images = {
+            files: prepare_visit(found, plan.image_format, plan.image_size).half() for files, found in volumes.items()
+        }
+
+    def take(self, visits: Sequence[Files]) -> torch.Tensor:
+        return torch.cat(
+            [torch.empty(0, *self.shape, dtype=torch.float16), *(self._images[files][None] for files in visits)]
+        )
 
 
 class ImageStore:

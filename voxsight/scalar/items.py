@@ -35,7 +35,8 @@ class ScalarItem:
     @classmethod
     def from_dict(cls, sample: Mapping[str, Any], device: torch.device | None = None) -> "ScalarItem":
         values: dict[str, Any] = {field.name: sample[field.name] for field in fields(cls) if field.name in sample}
-        return cls(**values | {name: value.to(device) for name, value in values.items() if torch.is_tensor(value)})
+        values |= {name: value.to(device) for name, value in values.items() if torch.is_tensor(value)}
+        return cls(**values)
 
     def get_all_non_imaging_features(self) -> torch.Tensor:
         return torch.cat([self.numerical_non_image_features, self.categorical_non_image_features], -1)
@@ -64,10 +65,12 @@ class ScalarModelInputsAndLabels:
 def get_scalar_model_inputs_and_labels(
     model_config: ScalarModelBase, model: nn.Module, sample: Mapping[str, Any]
 ) -> ScalarModelInputsAndLabels:
-    """A network without `get_input_tensors` is given the images and then the features, whichever there are."""
     item = ScalarItem.from_dict(sample, device_of(model))
+    return ScalarModelInputsAndLabels(inputs_for(model, item), item.label, item.subject_ids, item)
+
+
+def inputs_for(model: nn.Module, item: ScalarItem) -> list[Any]:
+    """A network without `get_input_tensors` is given the images and then the features, whichever there are."""
     if choose := getattr(unwrap(model), "get_input_tensors", None):
-        inputs = list(choose(item))
-    else:
-        inputs = [part for part in (item.images_with_mask, item.features) if part is not None and part.numel()]
-    return ScalarModelInputsAndLabels(inputs, item.label, item.subject_ids, item)
+        return list(choose(item))
+    return [part for part in (item.images_with_mask, item.features) if part is not None and part.shape[-1]]

@@ -9,10 +9,10 @@ import pandas as pd
 
 from voxsight.data.modes import ModelExecutionMode
 from voxsight.data.splits import FixedSplit
+from voxsight.data.tables import name_some
 from voxsight.errors import FileError
 from voxsight.imaging.formats import read_arrays, volume_from_array
 from voxsight.imaging.geometry import Volume
-from voxsight.scalar.dataset import name_some
 from voxsight.scalar.images import Files
 from voxsight.scalar.pipeline import ScalarPipeline
 
@@ -33,7 +33,7 @@ class MedMnistPipeline(ScalarPipeline):
             )
         return read_arrays(self.dataset_path, names)
 
-    def read_table(self) -> pd.DataFrame:
+    def read_table(self, path: Path) -> pd.DataFrame:
         """An image that a later split repeats is left out of the earlier one, so the test split stays whole."""
         rows, copies = [], []
         split_with: dict[bytes, str] = {}
@@ -51,7 +51,7 @@ class MedMnistPipeline(ScalarPipeline):
             self.warnings.append(f"Left out, because a later split holds the same image: {name_some(copies)}.")
         return pd.DataFrame(rows, columns=["subject", "image", "label"])
 
-    def read_images(self, files: Files) -> list[Volume]:
+    def read_images(self, folder: Path, files: Files) -> list[Volume]:
         split, _, number = files[0].partition("_")
         image = self._arrays[f"{split}_images"][int(number)]
         is_colour = image.ndim == 3 and image.shape[-1] == 3
@@ -59,5 +59,5 @@ class MedMnistPipeline(ScalarPipeline):
 
     @cached_property
     def fixed_split(self) -> FixedSplit:
-        modes = {subject: _SPLITS[subject.partition("_")[0]] for subject in self.table["subject"]}
-        return FixedSplit(self.dataset_path, modes, {})
+        modes = {subject: _SPLITS[subject.partition("_")[0]] for subject in self.whole_table["subject"]}
+        return FixedSplit(self.dataset_path, modes, {}, pd.DataFrame())

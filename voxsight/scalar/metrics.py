@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
-from scipy.stats import rankdata
 from sklearn import metrics
 
+from voxsight.reports.statistics import bootstrap, interval, interval_of_means, weighted_auroc
 from voxsight.scalar.plan import ScalarPlan, Target
 
 AUROC, MAE = "area_under_roc_curve", "mean_absolute_error"
@@ -27,18 +27,20 @@ class Outcome:
     outputs_NO: np.ndarray
     thresholds: list[float] | None
 
-    def labelled(self) -> "Outcome":
-        known = ~np.isnan(self.labels_NO).any(1)
+    def only(self, chosen: np.ndarray) -> "Outcome":
         return replace(
-            self, subjects=self.subjects[known], labels_NO=self.labels_NO[known], outputs_NO=self.outputs_NO[known]
+            self, subjects=self.subjects[chosen], labels_NO=self.labels_NO[chosen], outputs_NO=self.outputs_NO[chosen]
         )
+
+    def labelled(self) -> "Outcome":
+        return self.only(~np.isnan(self.labels_NO).any(1))
 
     @property
     def calls_NO(self) -> np.ndarray:
         """The decision on each class."""
         if self.target.kind == "multi-class":
             return np.arange(len(self.names)) == self.outputs_NO.argmax(1)[:, None]
-        return self.outputs_NO >= (self.thresholds or 0.5)
+        return self.outputs_NO >= np.array(self.thresholds or 0.5)
 
 
 def outcomes(
@@ -51,8 +53,7 @@ def outcomes(
     for number, position in enumerate(plan.position_names):
         present = ~np.isnan(outputs_NPO[:, number]).all(1)
         for target, part in plan.target_slices():
-            is_alone = position and len(plan.output_names) == 1
-            names = [position] if is_alone else [f"{position} {name}".strip() for name in target.outputs]
+            names = plan.names_at(position)[part]
             labels_NO, outputs_NO = labels_NPO[present, number, part], outputs_NPO[present, number, part]
             chosen = np.array(subjects, object)[present]
             yield Outcome(target, position, names, chosen, labels_NO, outputs_NO, thresholds and thresholds[part])
@@ -83,12 +84,27 @@ def score_table(results: Sequence[Outcome]) -> pd.DataFrame:
     return pd.DataFrame(rows).set_index("prediction_target")
 
 
+def with_intervals(scores: pd.DataFrame, results: Sequence[Outcome], groups: pd.Series) -> pd.DataFrame:
+    """Adds the bootstrap interval of each output's AUROC or MAE, and the counts of wrong decisions."""
+    rows = []
+    for outcome in (outcome.labelled() for outcome in results):
+        for labels, outputs, calls in zip(outcome.labels_NO.T, outcome.outputs_NO.T, outcome.calls_NO.T, strict=True):
+            if outcome.target.kind == "regression":
+                name, counts = MAE, {}
+                low, high = interval_of_means(pd.DataFrame(np.abs(outputs - labels)), groups[outcome.subjects])[:, 0]
+            else:
+                name, counts = (
+                    AUROC,
+                    {"missed": (~calls & (labels == 1)).sum(), "false_positives": (calls & (labels == 0)).sum()},
+                )
+                low, high = interval(bootstrap(weighted_auroc(labels, outputs), groups[outcome.subjects]))
+            rows.append({f"{name}_ci_low": low, f"{name}_ci_high": high, **counts})
+    return scores.join(pd.DataFrame(rows, scores.index))
+
+
 def auroc(labels: np.ndarray, outputs: np.ndarray) -> float:
-    """Undefined where only one class is present."""
-    positives = labels.sum()
-    if not 0 < positives < len(labels):
-        return math.nan
-    return float((rankdata(outputs) @ labels - positives * (positives + 1) / 2) / positives / (len(labels) - positives))
+    """NaN where only one class is present."""
+    return weighted_auroc(labels, outputs)(np.ones(len(labels)))
 
 
 def best_threshold(labels: np.ndarray, outputs: np.ndarray) -> float:

@@ -35,7 +35,7 @@ class Ensemble(nn.Module):
         self.get_input_tensors = choose_inputs
 
     def forward(self, *inputs: torch.Tensor | None) -> torch.Tensor:
-        count = next(len(part) for part in inputs if part is not None)
+        count = next(part.shape[0] for part in inputs if part is not None)
         if not self.training or count < 2 * len(self.members):
             return torch.stack([member(*inputs) for member in self.members]).mean(0)
         edges = np.linspace(0, count, len(self.members) + 1).astype(int)
@@ -77,8 +77,10 @@ class ColumnDropout(nn.Module):
     """Hides whole columns, the last axis, from a subject. Wide tables repeat themselves, so they lose more."""
 
     def forward(self, values: torch.Tensor) -> torch.Tensor:
+        if not self.training:
+            return values
         mask = values.new_ones(len(values), *[1] * (values.ndim - 2), values.shape[-1])
-        return values * functional.dropout(mask, min(0.01 * values.shape[-1], _MOST_COLUMN_DROPOUT), self.training)
+        return values * functional.dropout(mask, min(0.01 * values.shape[-1], _MOST_COLUMN_DROPOUT))
 
 
 class TableHead(nn.Module):

@@ -11,76 +11,89 @@ import pandas as pd
 import torch
 from torch import nn
 
-from voxsight.data.splits import GROUP, TEST, TRAIN, VAL
-from voxsight.data.tables import path_in, read_table, require_filled, write_table
+from voxsight.data.splits import GROUP, TRAIN, VAL
+from voxsight.data.tables import name_some, path_in, read_table, require_filled
 from voxsight.data.workers import map_in_threads
-from voxsight.errors import Fault, FileError, UserError
+from voxsight.errors import Fault, FileError, UserError, refuse
 from voxsight.files import digest
 from voxsight.imaging.geometry import Volume
 from voxsight.parallel.devices import choose_device
-from voxsight.parallel.placement import place_for_inference
 from voxsight.reports.page import Findings
-from voxsight.scalar import report
 from voxsight.scalar.batches import Batcher
 from voxsight.scalar.config import ScalarModelBase
-from voxsight.scalar.dataset import CaseReader, Cases, name_some
-from voxsight.scalar.explanation import grad_cam
+from voxsight.scalar.dataset import CaseReader, Cases
+from voxsight.scalar.evaluation import conclude, pooled_outputs, write_outputs
+from voxsight.scalar.export import describe_graph, example_inputs
 from voxsight.scalar.images import Files, ImageFacts, ImageStore, read_visit, survey_visit
-from voxsight.scalar.inference import Calibration, fit_calibration, posteriors
-from voxsight.scalar.items import get_scalar_model_inputs_and_labels
+from voxsight.scalar.inference import fit_calibration
+from voxsight.scalar.inputs import input_table, predict_afresh
 from voxsight.scalar.layout import find_layout, named_columns
 from voxsight.scalar.leaks import gives_away
-from voxsight.scalar.metrics import Outcome, outcomes, score_table, subject_table
+from voxsight.scalar.metrics import outcomes
 from voxsight.scalar.networks import Ensemble, ScalarNetwork, scalar_inputs
 from voxsight.scalar.plan import Layout, ScalarPlan, Target
 from voxsight.scalar.planner import TrainingData, plan_scalar, sampling_weights
+from voxsight.scalar.prediction import Predictor, logits_of
 from voxsight.scalar.pretrained import PretrainedEncoder
+from voxsight.scalar.report import Explain
 from voxsight.scalar.steps import ModelTrainingStepsForScalarModel
 from voxsight.scalar.targets import encode_labels, find_target
 from voxsight.training.batches import LazyBatches, Stream, random_stream, shuffled_index
-from voxsight.training.model_folder import SavedModel
+from voxsight.training.export import Graph
+from voxsight.training.inputs import Inputs
+from voxsight.training.model_folder import Member, SavedModel
 from voxsight.training.pipeline import CheckedDataset, Pipeline
 from voxsight.training.planning import Planner
-from voxsight.training.steps import NO_FOLD, TrainValidateParameters
 
 
 class ScalarPipeline(Pipeline[ScalarModelBase, ScalarPlan]):
     plan_type: type[ScalarPlan] = ScalarPlan
     steps_type = ModelTrainingStepsForScalarModel
     batcher_type = Batcher
+    reader_type = CaseReader
 
-    def read_table(self) -> pd.DataFrame:
-        return read_table(self.table_path, named_columns(self.config), optional=[self.config.channel_column, GROUP])
+    def read_table(self, path: Path) -> pd.DataFrame:
+        return read_table(path, self.required_columns(), optional=[self.config.channel_column, GROUP])
 
-    def read_images(self, files: Files) -> list[Volume]:
-        return read_visit(self.dataset_folder, files, has_mask=bool(self.layout.mask_column))
+    def read_images(self, folder: Path, files: Files) -> list[Volume]:
+        return read_visit(folder, files, has_mask=bool(self.layout.mask_column))
+
+    def required_columns(self) -> list[str]:
+        config = self.config
+        if config.train:
+            return named_columns(config)
+        filters = [column for column, _ in config.expected_column_values or []]
+        return [*self.layout.columns, *filters, *(config.label_value_column if config.local_dataset else [])]
+
+    def find_layout(self) -> Layout:
+        return find_layout(self.config, self.whole_table, self.warnings)
 
     @cached_property
-    def table(self) -> pd.DataFrame:
-        table = self.read_table()
-        require_filled(self.table_path, table, self.config.subject_column)
-        for column, value in self.config.expected_column_values or []:
-            if (table := table[table[column] == value]).empty:
-                raise UserError(f"No row has '{value}' for '{column}'. Check expected_column_values.")
-        return table
+    def whole_table(self) -> pd.DataFrame:
+        return self._filtered(self.read_table(self.table_path), self.table_path)
 
     @cached_property
     def layout(self) -> Layout:
-        return find_layout(self.config, self.table, self.warnings)
+        if self.config.train:
+            return self.find_layout()
+        return self.plan.layout.model_copy(update={"subject_column": self.config.subject_column})
 
     @cached_property
     def cases(self) -> Cases:
-        return CaseReader(self.config, self.layout, self.table, self.table_path, self.warnings).read()
+        subjects = self.whole_table[self.layout.subject_column]
+        if (rows := self.whole_table[subjects.isin(self.in_scope(subjects))]).empty:
+            raise UserError("The split has no test subjects, so there is nothing to evaluate.")
+        return self.reader_type(self.config, self.layout, rows, self.table_path, self.warnings).read()
 
     @cached_property
     def targets(self) -> list[Target]:
+        if not self.config.train:
+            return self.plan.targets
         return [find_target(self.config, cells) for _, cells in self.cases.label_cells.items()]
 
     def check_dataset(self) -> CheckedDataset:
         cases, faults = self.cases, list(self.cases.faults)
-        parts = [encode_labels(target, cases.label_cells[target.column], faults) for target in self.targets]
-        self.labels_NPO = np.hstack(parts).reshape(*cases.target_visits_NP.shape, -1)
-        self.labels_NPO[cases.target_visits_NP < 0] = np.nan
+        self.labels_NPO = self._labels(cases, faults)
         images = self._survey_images(faults)
         classes = (
             np.nan_to_num(self.labels_NPO[:, -1, : len(self.targets[0].outputs)], nan=-1).tolist()
@@ -88,13 +101,14 @@ class ScalarPipeline(Pipeline[ScalarModelBase, ScalarPlan]):
             else [[]] * len(cases.subjects)
         )
         return CheckedDataset(
-            table=self.table,
+            table=self.whole_table,
             fingerprints={
                 subject: digest(cases.fingerprint(index), [facts.fingerprint for facts in images[subject]])
                 for index, subject in enumerate(cases.subjects)
             },
             faults=faults,
             image_digests={subject: [facts.digest for facts in found] for subject, found in images.items()},
+            record_digests={subject: cases.record_digest(index) for index, subject in enumerate(cases.subjects)},
             strata=dict(zip(cases.subjects, map(tuple, classes), strict=True)),
             subject_column=self.layout.subject_column,
         )
@@ -152,11 +166,13 @@ class ScalarPipeline(Pipeline[ScalarModelBase, ScalarPlan]):
     @cached_property
     def batcher(self) -> Batcher:
         plan = self.plan
-        images = ImageStore(self.cache, plan, self.read_images, self._image_facts) if plan.image_format else None
+        indices = self.cases.indices(self.subjects(TRAIN) + self.subjects(VAL))
+        facts = {files: self._image_facts[files] for index in indices for files in self.cases.files_of(index)}
+        images = ImageStore(self.cache, plan, partial(self.read_images, self.dataset_folder), facts) if facts else None
         return self.batcher_type(plan, self.cases, self.labels_NPO, images, choose_device(self.config))
 
     def training_batch(self, position: int) -> dict[str, Any]:
-        seed, size, pool = self.config.random_seed, self.plan.train_batch_size, self._training_indices
+        seed, size, pool = self.config.seed, self.plan.train_batch_size, self._training_indices
         rng = random_stream(seed, Stream.SAMPLE, position)
         if self.plan.use_imbalanced_sampler_for_training:
             places = np.searchsorted(self._cumulative_chances[:-1], rng.random(size))
@@ -169,7 +185,9 @@ class ScalarPipeline(Pipeline[ScalarModelBase, ScalarPlan]):
 
     def calibrate(self, network: nn.Module) -> dict[str, Any]:
         indices = self._labelled(self.subjects(VAL))
-        logits_NO = self._logits(network, indices).flatten(0, 1)
+        with torch.no_grad():
+            parts = [logits_of(self.config, network, sample).cpu() for sample in self._batches_of(indices)]
+        logits_NO = torch.cat([torch.empty(0, *self.labels_NPO.shape[1:]), *parts]).flatten(0, 1)
         labels_NO = torch.from_numpy(self.labels_NPO[indices]).flatten(0, 1)
         options: dict[str, Any] = {
             "scale": self.config.temperature_scaling,
@@ -177,31 +195,100 @@ class ScalarPipeline(Pipeline[ScalarModelBase, ScalarPlan]):
         }
         return fit_calibration(self.plan, logits_NO, labels_NO, **options).model_dump()
 
-    def test(self, model: SavedModel, folder: Path) -> Findings:
-        plan, calibration = model.plan(self.plan_type), Calibration(**model.description["calibration"])
-        network = place_for_inference(model.load_into(self.config.create_model()), self.config)
-        indices = self.cases.indices(subjects := self.subjects(TEST))
-        outputs_NPO = posteriors(plan, self._logits(network, indices).double(), calibration.temperatures).numpy()
-        outputs_NPO[self.cases.target_visits_NP[indices] < 0] = np.nan
-        results = list(outcomes(plan, subjects, self.labels_NPO[indices], outputs_NPO, calibration.thresholds))
-        table = subject_table(results)
-        table.insert(4, "cross_validation_split_index", NO_FOLD)
-        write_table(folder / "model_outputs.csv", table)
-        where = {"epoch": "best_validation_epoch", "cross_validation_split_index": NO_FOLD, "data_split": TEST.value}
-        write_table(
-            folder / "metrics.csv", table[["prediction_target", "subject", "model_output", "label"]].assign(**where)
+    def combine(self, calibrations: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        """Each member keeps its own temperature. The ensemble's thresholds are the mean of theirs."""
+        return {"thresholds": np.mean([one["thresholds"] for one in calibrations], axis=0).tolist()}
+
+    def score(self, source: SavedModel | Path, about: pd.DataFrame, folder: Path) -> Findings:
+        if isinstance(source, Path):
+            raise UserError("--predictions takes label maps. To score classes or numbers, give --model_folder.")
+        predictor = self._predictor(source, self.cases, self.dataset_folder)
+        outputs_NPO = predictor.outputs(self.cases.indices(about.index))
+        refuse(predictor.faults)
+        return self._conclude(source, outputs_NPO, about, folder, predictor.explain)
+
+    def pool(self, model: SavedModel, folders: Sequence[Path], about: pd.DataFrame, folder: Path) -> Findings:
+        return self._conclude(model, pooled_outputs(folders, self.plan, list(about.index)), about, folder, None)
+
+    def predict(self, model: SavedModel, inputs: Inputs, folder: Path) -> tuple[pd.DataFrame, list[Fault]]:
+        table, path = input_table(inputs, self.plan, self.layout, self.read_table)
+        table = self._filtered(table, path).assign(**dict.fromkeys(self.config.label_value_column, ""))
+        cases = self.reader_type(self.config, self.layout, table, path, self.warnings).read()
+        predictor = self._predictor(model, cases, path.parent)
+        outputs = predict_afresh(predictor, model.recipe(self.config), folder)
+        outputs_NPO = np.reshape(list(outputs.values()), (len(outputs), *predictor.shape[1:]))
+        results = outcomes(self.plan, list(outputs), outputs_NPO * np.nan, outputs_NPO, self._thresholds(model))
+        return write_outputs(folder, list(results), -1), predictor.faults
+
+    def export_graph(self, member: Member, calibration: dict[str, Any]) -> Graph:
+        examples = [example_inputs(self.plan, count) for count in (3, 1)]
+        return describe_graph(member.network, self.plan, member.calibration | calibration, examples, {0: "batch"})
+
+    def describe_subjects(self, subjects: Sequence[str]) -> dict[str, object]:
+        indices = self.cases.indices(subjects)
+        labels_NO = pd.DataFrame(self.labels_NPO[indices].reshape(-1, len(self.plan.output_names)))
+        is_number = [target.kind == "regression" for target in self.targets for _ in target.outputs]
+        rows: dict[str, object] = {
+            name: f"mean {labels.mean():.4g}, SD {labels.std():.3g}"
+            if number
+            else f"{labels.sum():.0f} of {labels.count()}"
+            for name, number, (_, labels) in zip(self.plan.output_names, is_number, labels_NO.items(), strict=True)
+        }
+        if (numbers_VF := self.cases.numbers_VF[self.cases.visits(indices)]).size:
+            rows["Blank numerical cells"] = f"{np.isnan(numbers_VF).mean():.0%}"
+        return rows
+
+    def describe_method(self, model: SavedModel) -> str:
+        plan, config = self.plan, self.config
+        inputs = [
+            plan.image_size and f"images of {' x '.join(map(str, plan.image_size))} voxels",
+            plan.scales and f"{len(plan.scales)} numerical columns with markers for blanks",
+            plan.categories and f"{len(plan.categories)} categorical columns",
+        ]
+        encoder = plan.encoder_config and f" on a pretrained {plan.encoder_config['model_type']} encoder"
+        network = f"{plan.ensemble_size} averaged networks" if plan.ensemble_size > 1 else "one network"
+        network = "a custom network" if model.description["custom_network"] else network + (encoder or "")
+        is_scaled = (
+            config.temperature_scaling and plan.monitor and any(one.kind != "regression" for one in plan.targets)
         )
-        write_table(
-            folder / "metrics_aggregates.csv",
-            score_table(results).reset_index().assign(data_split=TEST.value, epoch=where["epoch"]),
-        )
-        explain = partial(self._explain, network) if plan.image_format else None
-        return report.findings(results, in_full=self.config.generate_report, explain=explain)
+        return (
+            f"{', '.join(target.column for target in plan.targets)} was predicted from "
+            f"{' and '.join(map(str, filter(None, inputs)))} by {network}."
+        ) + " Probabilities were calibrated by temperature scaling on the validation subjects." * bool(is_scaled)
+
+    def _filtered(self, table: pd.DataFrame, path: Path) -> pd.DataFrame:
+        require_filled(path, table, self.config.subject_column)
+        for column, value in self.config.expected_column_values or []:
+            if column in table and (table := table[table[column] == value]).empty:
+                raise UserError(f"No row has '{value}' for '{column}'. Check expected_column_values.")
+        return table
+
+    def _labels(self, cases: Cases, faults: list[Fault]) -> np.ndarray:
+        parts = [encode_labels(target, cases.label_cells[target.column], faults) for target in self.targets]
+        labels_NPO = np.hstack(parts).reshape(*cases.target_visits_NP.shape, -1)
+        labels_NPO[cases.target_visits_NP < 0] = np.nan
+        return labels_NPO
+
+    def _predictor(self, model: SavedModel, cases: Cases, folder: Path) -> Predictor:
+        return Predictor(model.load(self.config), cases, partial(self.read_images, folder), folder)
+
+    def _thresholds(self, model: SavedModel) -> list[float]:
+        fitted, given = model.calibration["thresholds"], self.config.decision_threshold
+        return fitted if given is None else [given] * len(fitted)
+
+    def _conclude(
+        self, model: SavedModel, outputs_NPO: np.ndarray, about: pd.DataFrame, folder: Path, explain: Explain | None
+    ) -> Findings:
+        labels_NPO = self.labels_NPO[self.cases.indices(about.index)]
+        results = list(outcomes(self.plan, list(about.index), labels_NPO, outputs_NPO, self._thresholds(model)))
+        return conclude(self.config, results, about, folder, explain)
 
     def _survey_images(self, faults: list[Fault]) -> dict[str, list[ImageFacts]]:
         def survey(files: Files) -> ImageFacts | FileError:
             try:
-                return survey_visit(self.read_images(files), has_mask=bool(self.layout.mask_column))
+                return survey_visit(
+                    self.read_images(self.dataset_folder, files), has_mask=bool(self.layout.mask_column)
+                )
             except FileError as error:
                 return error
 
@@ -238,27 +325,3 @@ class ScalarPipeline(Pipeline[ScalarModelBase, ScalarPlan]):
         return LazyBatches(
             self.batcher.batch, [indices[start : start + size] for start in range(0, len(indices), size)]
         )
-
-    def _forward(self, network: nn.Module, sample: dict[str, Any]) -> torch.Tensor:
-        """Logits (B, positions, outputs)."""
-        steps = self.steps_type(self.config, TrainValidateParameters(model=network, in_training_mode=False))
-        logits = steps.logits_for(get_scalar_model_inputs_and_labels(self.config, network, sample))
-        return logits.float().reshape(len(logits), -1, logits.shape[-1])
-
-    @torch.no_grad()
-    def _logits(self, network: nn.Module, indices: np.ndarray) -> torch.Tensor:
-        parts = [self._forward(network, sample).cpu() for sample in self._batches_of(indices)]
-        return torch.cat([torch.empty(0, *self.labels_NPO.shape[1:]), *parts])
-
-    def _explain(
-        self, network: nn.Module, subject: str, outcome: Outcome, column: int, sign: int
-    ) -> tuple[np.ndarray, np.ndarray] | None:
-        plan, sample = self.plan, self.batcher.batch(self.cases.indices([subject]))
-        position = plan.position_names.index(outcome.position)
-        output = next(part.start for target, part in plan.target_slices() if target.column == outcome.target.column)
-        images_VZYX = sample["images"].flatten(0, -5)[:, 0].cpu().numpy()
-        shown = [image for image in images_VZYX if image.any()][-1:]
-        heat = shown and grad_cam(
-            network, lambda: sign * self._forward(network, sample)[0, position, output + column], shown[0].shape
-        )
-        return (shown[0], heat) if isinstance(heat, np.ndarray) else None

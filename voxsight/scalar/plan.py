@@ -29,6 +29,11 @@ class Layout(BaseModel, frozen=True):
     numerical: list[Source]
     categorical: list[Source]
 
+    @property
+    def columns(self) -> list[str]:
+        inputs = [source.column for source in (*self.images, *self.numerical, *self.categorical)]
+        return [self.subject_column, *filter(None, (self.channel_column, self.mask_column)), *inputs]
+
 
 class Target(BaseModel, frozen=True):
     column: str
@@ -47,6 +52,7 @@ class Scale(BaseModel, frozen=True):
 
 
 class ImageFormat(BaseModel, frozen=True):
+    form: str
     channels: list[int]
     """Per image file: 3 for colour, or the length of a fourth axis."""
     scales: list[Scale | None]
@@ -67,6 +73,7 @@ class ScalarPlan(Plan):
     """Per categorical column."""
     image_format: ImageFormat | None = None
     image_size: Shape | None = None
+    usual_file_voxels: int = 0
     encoder_width: int | None = None
     encoder_config: dict[str, Any] | None = None
     """The architecture of a pretrained encoder, so that the model folder needs no download."""
@@ -95,6 +102,11 @@ class ScalarPlan(Plan):
     @property
     def image_channel_count(self) -> int:
         return sum(self.image_format.channels) + bool(self.layout.mask_column) if self.image_format else 0
+
+    def names_at(self, position: str) -> list[str]:
+        """What the tables call each output at one position."""
+        names = self.output_names
+        return [position] if position and len(names) == 1 else [f"{position} {name}".strip() for name in names]
 
     def target_slices(self) -> Iterator[tuple[Target, slice]]:
         """Each target, with the outputs that belong to it."""

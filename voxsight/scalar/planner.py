@@ -53,7 +53,9 @@ def plan_scalar(config: ScalarModelBase, planner: Planner, data: TrainingData, *
     planner.record("categories", [*map(fit_categories, data.cases.categories_VF[rows].T)], "those seen in training")
     _choose_balance(config, planner, data)
     image_seconds = _choose_images(config, planner, data) if data.images else 0.0
-    subject_seconds = image_seconds * len(data.images) / len(data.indices) + visits * _FLOPS_PER_VISIT / planner.device.flops
+    subject_seconds = (
+        image_seconds * len(data.images) / len(data.indices) + visits * _FLOPS_PER_VISIT / planner.device.flops
+    )
     _choose_schedule(config, planner, data, subject_seconds, _MEMBER_STEP_SECONDS + visits * _SECONDS_PER_VISIT)
     planner.choose("augmentation_strength", 1.0, "random pose and contrast of images, and blanking of cells")
     if config.pretrained_encoder or planner.given("encoder_config"):
@@ -62,7 +64,9 @@ def plan_scalar(config: ScalarModelBase, planner: Planner, data: TrainingData, *
         planner.choose_optimizer(OptimizerType.Muon, 0.005, 0.1, "suits a small normalised network")
     else:
         # Many columns and few subjects need small weights.
-        decay = min(0.075 * (len(data.layout.numerical) + len(data.layout.categorical)), 3) * min(2500 / len(data.indices), 1)
+        decay = min(0.075 * (len(data.layout.numerical) + len(data.layout.categorical)), 3) * min(
+            2500 / len(data.indices), 1
+        )
         planner.choose_optimizer(OptimizerType.AdamW, 0.01, round(decay, 3), "suits a small network on a table")
     planner.choose("mean_teacher_alpha", 0.99, "averaged weights give steadier probabilities")
     has_numbers = any(target.kind == "regression" for target in targets)
@@ -127,12 +131,18 @@ def _choose_images(config: ScalarModelBase, planner: Planner, data: TrainingData
     else:
         extent, spacing = np.median([one.shape_zyx for one in facts], axis=0), np.ones(3)
     image_format = ImageFormat(
-        channels=channels, scales=_intensity_scales(facts, channels), extent_mm=tuple(extent) if has_scale else None
+        form=facts[0].form,
+        channels=channels,
+        scales=_intensity_scales(facts, channels),
+        extent_mm=tuple(extent) if has_scale else None,
     )
     reason = (
         "one box in mm for all scans, so that sizes stay comparable" if has_scale else "each picture is fitted whole"
     )
     planner.record("image_format", image_format, reason)
+    planner.record(
+        "usual_file_voxels", int(np.median([math.prod(one.shape_zyx) for one in facts])), "the training median"
+    )
     is_flat = np.median([one.shape_zyx for one in facts], axis=0) <= 1
     in_channels = sum(channels) + bool(data.layout.mask_column)
 

@@ -42,7 +42,7 @@ class PretrainedEncoder(nn.Module):
         slices = self.to_colours(images_BCZYX.transpose(1, 2).flatten(0, 1))
         hidden = self.backbone(pixel_values=slices, **self._options).last_hidden_state
         pooled = hidden.mean((2, 3)) if hidden.ndim == 4 else hidden.mean(1)
-        return pooled.unflatten(0, (len(images_BCZYX), -1)).mean(1)
+        return pooled.unflatten(0, (images_BCZYX.shape[0], -1)).mean(1)
 
     def load_pretrained(self, name: str) -> None:
         with _explaining(name):

@@ -13,12 +13,14 @@ from sklearn.calibration import calibration_curve
 
 from voxsight.reports.page import Findings, Section
 from voxsight.reports.plots import colour_of, new_figure, picture
-from voxsight.scalar.metrics import AUROC, MAE, Outcome, score_table
+from voxsight.reports.statistics import with_interval
+from voxsight.scalar.metrics import AUROC, MAE, Outcome, subject_table
 
 # Given a subject, an outcome, one of its outputs and a sign: an image and the evidence in it, or None.
 Explain = Callable[[str, Outcome, int, int], tuple[np.ndarray, np.ndarray] | None]
 
 _COLUMNS = {
+    "prediction_target": "Target",
     "subject_count": "Subjects",
     AUROC: "AUROC",
     "area_under_pr_curve": "AUPRC",
@@ -32,48 +34,74 @@ _COLUMNS = {
     "mean_squared_error": "MSE",
     "explained_variance": "Explained variance",
 }
+_MOST_LISTED = 5000
 _WORST_ROWS, _MOST_DRAWN, _MOST_LABELLED_CLASSES = 10, 8, 12
 
 
-def findings(results: Sequence[Outcome], *, in_full: bool, explain: Explain | None) -> Findings:
-    scores, results = score_table(results), [outcome.labelled() for outcome in results]
-    headline = {short: float(scores[name].mean()) for short, name in (("AUROC", AUROC), ("MAE", MAE)) if name in scores}
-    counts = {short: scores[name].notna().sum() for short, name in (("AUROC", AUROC), ("MAE", MAE)) if name in scores}
-    words = [
-        f"{'Mean ' if counts[short] > 1 else ''}{short} {'undefined' if math.isnan(value) else f'{value:.3f}'}"
-        for short, value in headline.items()
-    ]
+def findings(
+    results: Sequence[Outcome],
+    summary: pd.DataFrame,
+    breakdown: pd.DataFrame | None,
+    *,
+    in_full: bool,
+    explain: Explain | None,
+) -> Findings:
+    results = [outcome.labelled() for outcome in results]
+    headline, words = {}, []
+    for name in filter(summary.__contains__, (AUROC, MAE)):
+        defined = summary.dropna(subset=name)
+        headline[short := _COLUMNS[name]] = float(defined[name].mean())
+        shown = (
+            _with_intervals(defined, name)[0]
+            if len(defined) == 1
+            else with_interval((headline[short], math.nan, math.nan))
+        )
+        words.append(f"{'Mean ' if len(defined) > 1 else ''}{short} {shown}")
     subjects = len({subject for outcome in results for subject in outcome.subjects})
-    text = f"{', '.join(words)} on {subjects} test subjects"
+    text = f"{', '.join(words)} on {subjects} subjects"
     if not in_full:
         return Findings(text, headline)
     drawn = [outcome for outcome in results if len(outcome.subjects)][:_MOST_DRAWN]
-    sections = [_scores_section(scores, results)]
+    sections = [Section("Scores", _notes(summary, results), _readable(summary))]
+    sections += [] if breakdown is None else [Section("Breakdown", table=_readable(breakdown))]
     for outcome in drawn:
         title = f"{outcome.position} {outcome.target.column}".strip()
         figure = _residuals(outcome) if outcome.target.kind == "regression" else _class_plots(outcome)
-        pictures = [picture(figure, f"{len(outcome.subjects)} test subjects")]
+        pictures = [picture(figure, f"{len(outcome.subjects)} subjects")]
         if explain and outcome is drawn[0] and (heat := _evidence(outcome, explain)):
             pictures.append(picture(heat, "Grad-CAM: the evidence for the model's answer, in its best and worst cases"))
         sections += [Section(title, pictures=pictures), Section(f"Worst cases: {title}", table=_worst(outcome))]
+    everyone = subject_table(results)
+    if len(everyone) <= _MOST_LISTED:
+        sections.append(Section("Outputs by subject", table=everyone, is_folded=True))
     return Findings(text, headline, sections)
 
 
-def _scores_section(scores: pd.DataFrame, results: Sequence[Outcome]) -> Section:
-    notes = []
-    if AUROC in scores:
-        scores = scores.assign(
-            sensitivity=1 - scores["false_negative_rate_at_optimal_threshold"],
-            specificity=1 - scores["false_positive_rate_at_optimal_threshold"],
+def _notes(summary: pd.DataFrame, results: Sequence[Outcome]) -> str:
+    notes = "Intervals are 95% bootstrap intervals."
+    if classes := [name for outcome in results if outcome.target.kind != "regression" for name in outcome.names]:
+        notes += " Thresholds and calibration were fixed in training."
+        areas = summary.set_index("prediction_target")[AUROC][classes]
+        if areas.isna().any():
+            undefined = ", ".join(areas.index[areas.isna()])
+            notes += f" AUROC is undefined for {undefined}: it needs both positives and negatives."
+    return notes
+
+
+def _with_intervals(summary: pd.DataFrame, name: str) -> list[str]:
+    rows = summary[[name, f"{name}_ci_low", f"{name}_ci_high"]].to_numpy()
+    return [with_interval(row, ".3f" if name == AUROC else ".4g") for row in rows]
+
+
+def _readable(summary: pd.DataFrame) -> pd.DataFrame:
+    if AUROC in summary:
+        summary = summary.assign(
+            sensitivity=1 - summary["false_negative_rate_at_optimal_threshold"],
+            specificity=1 - summary["false_positive_rate_at_optimal_threshold"],
         )
-        notes.append("Thresholds and calibration were fixed without the test split.")
-        classes = [name for outcome in results if outcome.target.kind != "regression" for name in outcome.names]
-        if undefined := [name for name in classes if math.isnan(scores.loc[name, AUROC])]:
-            notes.append(
-                f"AUROC is undefined for {', '.join(undefined)}: the test split lacks its positives or its negatives."
-            )
-    table = scores[[name for name in _COLUMNS if name in scores]].dropna(axis="columns", how="all")
-    return Section("Scores", " ".join(notes), table.rename(columns=_COLUMNS).rename_axis("Target").reset_index())
+    summary = summary.assign(**{name: _with_intervals(summary, name) for name in (AUROC, MAE) if name in summary})
+    columns = [name for name in ("Column", "Value", *_COLUMNS) if name in summary]
+    return summary[columns].dropna(axis="columns", how="all").rename(columns=_COLUMNS)
 
 
 def _class_plots(outcome: Outcome) -> Figure:

@@ -13,7 +13,6 @@ from voxsight.scalar.inference import posteriors
 from voxsight.scalar.items import ScalarModelInputsAndLabels, get_scalar_model_inputs_and_labels
 from voxsight.scalar.metrics import Outcome, outcomes, score_table, subject_table
 from voxsight.training.steps import (
-    NO_FOLD,
     LossFunction,
     MetricsDict,
     ModelForwardAndBackwardsOutputs,
@@ -114,4 +113,8 @@ class ModelTrainingStepsForScalarModel(ModelTrainingStepsBase[ScalarModelBase]):
             table = table[["subject", "prediction_target", "model_output", "label"]]
             table.insert(0, "epoch", params.epoch)
             split = "Train" if self.in_training_mode else "Val"
-            logger.add_table(table.assign(data_split=split, cross_validation_split_index=NO_FOLD))
+            logger.add_table(
+                table.assign(
+                    data_split=split, cross_validation_split_index=self.model_config.cross_validation_split_index
+                )
+            )

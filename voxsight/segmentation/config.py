@@ -1,8 +1,8 @@
-from typing import TYPE_CHECKING, Annotated, NamedTuple
+from typing import TYPE_CHECKING, Annotated, ClassVar, NamedTuple
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from voxsight.settings import Choice, SettingsError, Share
+from voxsight.settings import Choice, Settings, SettingsError, Share
 from voxsight.training.config import ModelConfigBase
 
 if TYPE_CHECKING:
@@ -32,8 +32,51 @@ class MixtureLossComponent(NamedTuple):
     class_weight_power: NonNegativeFloat = 0.0
 
 
-class SegmentationModelBase(ModelConfigBase):
+class SummedProbabilityRule(NamedTuple):
+    first_class: str
+    second_class: str
+    external_class: str
+
+
+class SliceExclusionRule(NamedTuple):
+    higher_class: str
+    lower_class: str
+    higher_dominates: bool
+
+
+class MaskSettings(Settings):
+    """Post-processing and mask files"""
+
+    posterior_smoothing_mm: tuple[NonNegativeFloat, NonNegativeFloat, NonNegativeFloat] | None = None
+    """The sigma (Z, Y, X) of a Gaussian over the posteriors. Unset: chosen on validation data."""
+    largest_connected_component_foreground_classes: list[str | tuple[str, Share]] | None = None
+    """Structures that keep only their main piece; as [name, share], also pieces above that share. Unset: chosen."""
+    fill_holes: list[bool] | None = None
+    """For each structure, whether to fill its holes. Unset: chosen on validation data."""
+    summed_probability_rules: list[SummedProbabilityRule] | None = None
+    """[first, second, external]: where the first two together beat the third, the likelier of them wins."""
+    slice_exclusion_rules: list[SliceExclusionRule] | None = None
+    """[higher, lower, higher_dominates]: in axial slices where the two meet, one takes the other's voxels."""
+    disable_extra_postprocessing: bool = False
+    """Turn off both kinds of rule."""
+    result_image_name: Annotated[str, Field(pattern=r"^[^/\\]+\.nii(\.gz)?$")] = "segmentation.nii.gz"
+    """The name of each subject's label map."""
+    save_structure_masks: bool = False
+    """Also write a 0/1 mask for each structure."""
+    save_posteriors: bool = False
+    """Also write each structure's probability, scaled to 0-255."""
+    save_uncertainty: bool = False
+    """Also write the entropy over the classes, scaled to 0-255."""
+
+
+class SegmentationModelBase(MaskSettings, ModelConfigBase):
     """Segmentation"""
+
+    prediction_fields: ClassVar[tuple[str, ...]] = (*ModelConfigBase.prediction_fields, *MaskSettings.model_fields)
+    evaluation_fields: ClassVar[tuple[str, ...]] = (
+        *ModelConfigBase.evaluation_fields,
+        *("surface_dice_tolerance_mm", "ground_truth_ids", "image_channels"),
+    )
 
     image_channels: Names | None = None
     """The image channels that the network sees, in order. Unset: all that the data set has."""
@@ -70,8 +113,6 @@ class SegmentationModelBase(ModelConfigBase):
     """Outside a mixture, weight each class by its voxel count in the batch to minus this power."""
     focal_loss_gamma: NonNegativeFloat = 1.0
     """How strongly the focal loss discounts easy voxels."""
-    largest_connected_component_foreground_classes: list[str] | None = None
-    """Structures of which only the largest piece is kept. Unset: those that are one piece in the training labels."""
     surface_dice_tolerance_mm: PositiveFloat = 2.0
     """The distance within which two surfaces agree."""
 

@@ -1,60 +1,142 @@
-"""From a scan to a label map with a saved model. Testing and prediction share this path."""
+"""From a scan to a label map with a saved model. Testing, evaluation and prediction all come through here.
+
+Posteriors are enlarged to the scan's grid, not labels, which keeps edges smooth. That is done block by block and
+slab by slab, so memory does not grow as classes times voxels. Axes: K classes, ZYX voxels.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
-from scipy import ndimage
 from torch import nn
 
-from voxsight.imaging.geometry import bounding_box
-from voxsight.imaging.resizing import resize, resize_axis
+from voxsight.imaging.resizing import axis_weights, mix_axes, support
 from voxsight.parallel.placement import device_of
 from voxsight.segmentation.plan import SegmentationPlan
+from voxsight.segmentation.postprocessing import PostProcessing
 from voxsight.segmentation.preprocessing import preprocess
 from voxsight.segmentation.subjects import Scan
-from voxsight.segmentation.windows import TEST_OVERLAP, blended_logits
+from voxsight.segmentation.windows import TEST_OVERLAP, Box, blended_logits
 
-_VALUES_PER_SLAB = 2**24
-
-
-def segment(model: nn.Module, plan: SegmentationPlan, scan: Scan) -> np.ndarray:
-    """The class of each voxel of the scan, in its standard orientation."""
-    working = preprocess(scan, plan)
-    logits_KZYX = blended_logits(model, working.image_CZYX.to(device_of(model)), plan.crop_size, TEST_OVERLAP)
-    classes_ZYX = np.zeros(scan.image.grid.shape_zyx, np.min_scalar_type(plan.labels.class_count))
-    classes_ZYX[working.box], confidence_ZYX = _likeliest(logits_KZYX.softmax(0), classes_ZYX[working.box].shape)
-    if scan.mask_ZYX is not None:
-        classes_ZYX *= scan.mask_ZYX
-    for structure in plan.largest_connected_component_foreground_classes:
-        inside_ZYX = classes_ZYX[working.box]
-        _keep_main_piece(inside_ZYX, plan.labels.mask_of(structure, inside_ZYX), confidence_ZYX)
-    return classes_ZYX
+_VALUES_PER_BLOCK, _VALUES_PER_SLAB = 2**28, 2**22
+_AUGMENTATION_ZOOMS = (1.0, 0.92, 1.08)
 
 
-def _likeliest(posteriors_KZYX: torch.Tensor, shape_zyx: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
-    """Each voxel's class, and its probability from 0 to 255.
+@dataclass(frozen=True)
+class Prediction:
+    """In the scan's standard orientation. Shares are scaled to 0-255."""
 
-    Posteriors are enlarged, not labels, which keeps edges smooth; and slab by slab, which bounds the memory.
-    """
-    depth, height, width = shape_zyx
-    classes_ZYX = np.empty(shape_zyx, np.min_scalar_type(len(posteriors_KZYX)))
-    confidence_ZYX = np.empty(shape_zyx, np.uint8)
-    thickness = max(_VALUES_PER_SLAB // (len(posteriors_KZYX) * height * width), 1)
-    for start in range(0, depth, thickness):
-        part = slice(start, start + thickness)
-        slab_KZYX = resize_axis(posteriors_KZYX, -3, depth, part)
-        probability, likeliest = resize(slab_KZYX, (slab_KZYX.shape[1], height, width)).max(0)
-        classes_ZYX[part], confidence_ZYX[part] = likeliest.cpu().numpy(), (255 * probability).round().cpu().numpy()
-    return classes_ZYX, confidence_ZYX
+    classes_ZYX: np.ndarray
+    confidence_ZYX: np.ndarray
+    """The probability of the likeliest class."""
+    uncertainty_ZYX: np.ndarray | None
 
 
-def _keep_main_piece(classes_ZYX: np.ndarray, mask_ZYX: np.ndarray, confidence_ZYX: np.ndarray) -> None:
-    """Voxels count by their odds, so that a large, hesitant blob does not displace the organ."""
-    if not mask_ZYX.any():
-        return
-    box = bounding_box(mask_ZYX)
-    inside_ZYX = mask_ZYX[box]
-    pieces_ZYX, count = ndimage.label(inside_ZYX, np.ones((3, 3, 3)))
-    if count > 1:
-        confidence = confidence_ZYX[box][inside_ZYX]
-        main = np.bincount(pieces_ZYX[inside_ZYX], confidence / (260.0 - confidence)).argmax()
-        classes_ZYX[box][inside_ZYX & (pieces_ZYX != main)] = 0
+@dataclass(frozen=True)
+class _View:
+    """One network's look at one scan. An ensemble, or test-time augmentation, averages several."""
+
+    model: Callable[[torch.Tensor], torch.Tensor]
+    window: Sequence[int]
+    image_CZYX: torch.Tensor
+    weights_zyx: list[torch.Tensor]
+
+    def posteriors(self, block: Box) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """On the working grid, with the weights that turn them into the block's."""
+        rows = [weights[part] for weights, part in zip(self.weights_zyx, block, strict=True)]
+        region = tuple(map(support, rows))
+        values_KZYX = blended_logits(self.model, self.image_CZYX, self.window, TEST_OVERLAP, region)
+        # The floor keeps out denormal numbers, which a CPU multiplies a hundred times slower.
+        values_KZYX.sub_(values_KZYX.amax(0)).clamp_min_(-30).exp_().div_(values_KZYX.sum(0))
+        return values_KZYX, [weights[:, part] for weights, part in zip(rows, region, strict=True)]
+
+
+@dataclass(frozen=True)
+class Segmenter:
+    members: Sequence[tuple[nn.Module, SegmentationPlan]]
+    post_processing: PostProcessing
+    augment: bool = False
+
+    @property
+    def plan(self) -> SegmentationPlan:
+        return self.members[0][1]
+
+    def __call__(
+        self, scan: Scan, *, uncertainty: bool = False, posteriors_KZYX: np.ndarray | None = None
+    ) -> Prediction:
+        """`posteriors_KZYX`, if given, holds zeros and is filled."""
+        labels, shape, box = self.plan.labels, scan.image.grid.shape_zyx, scan.content_box
+        classes_ZYX, confidence_ZYX = (
+            np.zeros(shape, np.min_scalar_type(labels.class_count)),
+            np.full(shape, 255, np.uint8),
+        )
+        uncertainty_ZYX = np.zeros(shape, np.uint8) if uncertainty else None
+        if posteriors_KZYX is not None:
+            posteriors_KZYX[0] = 255
+        needs_all = uncertainty or posteriors_KZYX is not None or bool(self.post_processing.summed_probability_rules)
+        for part, present_K, slab_KZYX in self._slabs(scan, needs_all):
+            probability, likeliest = slab_KZYX.max(0)
+            self.post_processing.sum_probabilities(likeliest, slab_KZYX, labels)
+            classes_ZYX[box][part] = present_K[likeliest].cpu().numpy()
+            confidence_ZYX[box][part] = _as_bytes(probability)
+            if uncertainty_ZYX is not None:
+                uncertainty_ZYX[box][part] = _as_bytes(torch.special.entr(slab_KZYX).sum(0) / math.log(len(slab_KZYX)))
+            if posteriors_KZYX is not None:
+                posteriors_KZYX[:, *box][:, *part] = _as_bytes(slab_KZYX)
+        self.post_processing.tidy(classes_ZYX[box], confidence_ZYX[box], labels)
+        if scan.mask_ZYX is not None:
+            outside_ZYX = ~scan.mask_ZYX
+            classes_ZYX[outside_ZYX] = 0
+            if uncertainty_ZYX is not None:
+                uncertainty_ZYX[outside_ZYX] = 0
+            for index, posterior_ZYX in enumerate([] if posteriors_KZYX is None else posteriors_KZYX):
+                posterior_ZYX[outside_ZYX] = 0 if index else 255
+        return Prediction(classes_ZYX, confidence_ZYX, uncertainty_ZYX)
+
+    def _slabs(self, scan: Scan, needs_all: bool) -> Iterator[tuple[Box, torch.Tensor, torch.Tensor]]:
+        """Parts of the content box, each with the classes that can win there and their posteriors."""
+        shape = [part.stop - part.start for part in scan.content_box]
+        views, count = list(self._views(scan, shape)), self.plan.labels.class_count
+        for block in _blocks(shape, count * sum(view.image_CZYX[0].numel() for view in views)):
+            looks = [view.posteriors(block) for view in views]
+            depth, height, width = (part.stop - part.start for part in block)
+            thickness = max(_VALUES_PER_SLAB // (count * height * width), 1)
+            for start in range(0, depth, thickness):
+                rows = slice(start, min(start + thickness, depth))
+                near = [(values[:, (part := support(z[rows]))], [z[rows, part], y, x]) for values, (z, y, x) in looks]
+                # The winner has at least 1/K, and interpolation raises no maximum.
+                highest_K = torch.stack([values.amax((1, 2, 3)) for values, _ in near]).mean(0)
+                present_K = (highest_K >= (0 if needs_all else 0.99 / count)).nonzero()[:, 0]
+                first, *others = (mix_axes(values[present_K], weights) for values, weights in near)
+                slab = slice(block[0].start + rows.start, block[0].start + rows.stop), *block[1:]
+                yield slab, present_K, sum(others, first) / len(near) if others else first
+            del looks, near  # Before the next block's are made.
+
+    def _views(self, scan: Scan, shape: Sequence[int]) -> Iterator[_View]:
+        for (network, plan), zoom in itertools.product(self.members, _AUGMENTATION_ZOOMS[: 3 if self.augment else 1]):
+            spacing = tuple(mm * zoom for mm in plan.working_spacing)
+            image_CZYX = preprocess(scan, plan.model_copy(update={"working_spacing": spacing})).to(device_of(network))
+            blur = np.divide(self.post_processing.posterior_smoothing_mm, spacing).tolist()
+            weights = [axis_weights(*sides) for sides in zip(image_CZYX.shape[1:], shape, blur, strict=True)]
+            model = partial(_with_mirror_image, network) if self.augment and plan.mirror_left_right else network
+            yield _View(model, plan.crop_size, image_CZYX, weights)
+
+
+def _blocks(shape: Sequence[int], values: int) -> Iterator[Box]:
+    counts = np.ones(3, int)
+    while values / counts.prod() > _VALUES_PER_BLOCK:
+        counts[np.argmax(shape / counts)] += 1
+    edges = [np.linspace(0, side, count + 1).astype(int).tolist() for side, count in zip(shape, counts, strict=True)]
+    return itertools.product(*([slice(*pair) for pair in itertools.pairwise(axis)] for axis in edges))
+
+
+def _with_mirror_image(network: nn.Module, patches: torch.Tensor) -> torch.Tensor:
+    return (network(patches) + network(patches.flip(-1)).flip(-1)) / 2
+
+
+def _as_bytes(shares: torch.Tensor) -> np.ndarray:
+    return shares.mul(255).add_(0.5).byte().cpu().numpy()

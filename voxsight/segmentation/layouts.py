@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from voxsight.data.splits import GROUP
 from voxsight.data.tables import SUBJECT, path_in, read_table, require_filled
 from voxsight.errors import Fault, FileError, UserError, did_you_mean
 from voxsight.files import read_json
@@ -26,6 +27,8 @@ class SubjectFiles:
     label_map: Path | None = None
     structure_masks: list[Path] = field(default_factory=list)
     mask: Path | None = None
+    are_chosen: bool = False
+    """Whether the images are just the channels that the network sees, and not all that the data set stores."""
 
     @property
     def paths(self) -> list[Path]:
@@ -47,16 +50,29 @@ class Catalogue:
 
     @property
     def channel_indices(self) -> list[int]:
-        stored = self.stored_channels
-        return [index for name in self.image_channels for index in range(len(stored)) if stored[index] == name]
+        return indices_of(self.image_channels, self.stored_channels)
+
+
+def indices_of(wanted: list[str], stored: list[str]) -> list[int]:
+    return [index for name in wanted for index in range(len(stored)) if stored[index] == name]
 
 
 def read_catalogue(folder: Path, table_path: Path, config: SegmentationModelBase) -> Catalogue:
+    try:
+        return _read_any_layout(folder, table_path, config)
+    except UserError:
+        if config.train or len(config.image_channels or []) != 1:
+            raise
+    # Another site may have another name for a trained model's only channel.
+    return _read_any_layout(folder, table_path, config.model_copy(update={"image_channels": None}))
+
+
+def _read_any_layout(folder: Path, table_path: Path, config: SegmentationModelBase) -> Catalogue:
     description = folder / "dataset.json"
     if table_path == description:
         table_path = folder / config.dataset_csv
     if table_path.is_file() or config.dataset_csv != "dataset.csv":
-        return _from_table(folder, table_path, config)
+        return _from_table(table_path, config)
     if not description.is_file():
         raise UserError(
             f"{folder} has neither {config.dataset_csv} nor dataset.json. "
@@ -72,7 +88,7 @@ def read_catalogue(folder: Path, table_path: Path, config: SegmentationModelBase
 
 
 def _from_description(folder: Path, description: dict[str, Any], config: SegmentationModelBase) -> Catalogue:
-    numbered = _numbered_channels(folder / "imagesTr")
+    numbered = numbered_channels(list_images(folder / "imagesTr"))
     if "channel_names" in description:
         channels = description["channel_names"]
         values_by_name = {name: np.atleast_1d(values).astype(int) for name, values in description["labels"].items()}
@@ -106,10 +122,10 @@ def _from_description(folder: Path, description: dict[str, Any], config: Segment
     return Catalogue(subjects, pd.DataFrame({SUBJECT: list(subjects)}), image_channels, stored, labels, faults=faults)
 
 
-def _numbered_channels(folder: Path) -> dict[str, list[Path]]:
+def numbered_channels(paths: Sequence[Path]) -> dict[str, list[Path]]:
     """nnU-Net's files: CASE_0000, CASE_0001 and so on. After a gap, the first missing file is listed."""
     cases: dict[str, list[Path]] = {}
-    for path in list_images(folder):
+    for path in sorted(paths):
         if match := re.fullmatch(r"(.+)_(\d{4})", stem := image_stem(path)):
             files = cases.setdefault(match[1], [])
             files.append(path.with_name(f"{match[1]}_{len(files):04}{path.name[len(stem) :]}"))
@@ -131,24 +147,33 @@ def _chosen(setting: str, wanted: Sequence[str] | None, present: list[str]) -> l
     return list(wanted or present)
 
 
-def _from_table(folder: Path, path: Path, config: SegmentationModelBase) -> Catalogue:
-    table = read_table(path, [SUBJECT, _PATH, _CHANNEL])
+def read_channel_table(path: Path) -> tuple[pd.DataFrame, dict[str, dict[str, list[Path]]]]:
+    """A dataset.csv, and its files by subject and channel."""
+    table = read_table(path, [SUBJECT, _PATH, _CHANNEL], optional=[GROUP])
     for column in (SUBJECT, _PATH, _CHANNEL):
         require_filled(path, table, column)
     files: dict[str, dict[str, list[Path]]] = {}
     for subject, channel, cell in zip(table[SUBJECT], table[_CHANNEL], table[_PATH], strict=True):
-        files.setdefault(subject, {}).setdefault(channel, []).append(path_in(folder, cell))
+        files.setdefault(subject, {}).setdefault(channel, []).append(path_in(path.parent, cell))
+    return table, files
+
+
+def rows_faults(subject: str, row: dict[str, list[Path]], wanted: Sequence[str], path: Path) -> list[Fault]:
+    fix = "Give it one row per channel. A structure that is absent needs an empty mask."
+    counts = {name: len(row.get(name, [])) for name in wanted}
+    return [Fault(subject, path, f"It has {n} rows for channel '{name}'.", fix) for name, n in counts.items() if n != 1]
+
+
+def _from_table(path: Path, config: SegmentationModelBase) -> Catalogue:
+    table, files = read_channel_table(path)
     present = list(table[_CHANNEL].unique())
     looks = {name: _look_at([row[name][0] for row in files.values() if name in row]) for name in present}
     images, structures, mask_id = _assign_roles(config, {name: is_label for name, (is_label, _) in looks.items()}, path)
     subjects, faults = {}, []
     for subject, row in files.items():
-        counts = {name: len(row.get(name, [])) for name in [*images, *structures, *filter(None, [mask_id])]}
-        for name, count in counts.items():
-            if count != 1:
-                fix = "Give it one row per channel. A structure that is absent needs an empty mask."
-                faults.append(Fault(subject, path, f"It has {count} rows for channel '{name}'.", fix))
-        if set(counts.values()) == {1}:
+        if problems := rows_faults(subject, row, [*images, *structures, *filter(None, [mask_id])], path):
+            faults += problems
+        else:
             subjects[subject] = SubjectFiles(
                 images=[row[name][0] for name in images],
                 structure_masks=[row[name][0] for name in structures],

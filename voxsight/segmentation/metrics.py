@@ -1,79 +1,109 @@
-"""Scores of a label map against the truth, in mm on the scan's own grid. docs/metrics.md defines them."""
+"""Scores of a label map against the truth, in mm on the scan's own grid. docs/evaluation.md defines them."""
 
 import math
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from scipy import ndimage
 from scipy.spatial import KDTree
 
-from voxsight.imaging.geometry import Grid, bounding_box
+from voxsight.data.tables import read_table
+from voxsight.data.workers import usable_cores
+from voxsight.imaging.geometry import Grid
+from voxsight.reports.statistics import bootstrap, column_means, interval, interval_of_means
 from voxsight.segmentation.plan import Labels
 
 DISTANCES = ["HausdorffDistance_mm", "MeanDistance_mm", "HD95_mm"]
-_SCORES = ["Dice", *DISTANCES, "SurfaceDice"]
-_TRUE_ML, _PREDICTED_ML, _DIAGONAL = "TrueVolume_ml", "PredictedVolume_ml", "ImageDiagonal_mm"
+SCORES = ["Dice", *DISTANCES, "SurfaceDice"]
+TRUE_ML, PREDICTED_ML, ERROR_ML, DIAGONAL = "TrueVolume_ml", "PredictedVolume_ml", "VolumeError_ml", "ImageDiagonal_mm"
 
 
 def score_subject(
     subject: str, predicted_ZYX: np.ndarray, truth_ZYX: np.ndarray, grid: Grid, labels: Labels, tolerance_mm: float
 ) -> list[dict[str, object]]:
     """One row for each structure, from two maps of classes."""
-    predicted_ZYX = np.where(truth_ZYX == labels.class_count, 0, predicted_ZYX)
+    if labels.ignore_value is not None:
+        predicted_ZYX = np.where(truth_ZYX == labels.class_count, 0, predicted_ZYX)
     diagonal_mm = float(np.linalg.norm(np.multiply(grid.shape_zyx, grid.spacing_zyx)))
-    rows = []
+    boxes, rows = labels.boxes(predicted_ZYX, truth_ZYX), []
     for structure in labels.structures:
-        masks = (labels.mask_of(structure, classes_ZYX) for classes_ZYX in (predicted_ZYX, truth_ZYX))
+        box = boxes.get(structure, (slice(0),) * 3)
+        masks = (labels.mask_of(structure, classes_ZYX[box]) for classes_ZYX in (predicted_ZYX, truth_ZYX))
         scores = score_masks(*masks, grid=grid, tolerance_mm=tolerance_mm)
-        rows.append({"Patient": subject, "Structure": structure, **scores, _DIAGONAL: diagonal_mm})
+        rows.append({"Patient": subject, "Structure": structure, **scores, DIAGONAL: diagonal_mm})
     return rows
 
 
 def score_masks(
     predicted_ZYX: np.ndarray, truth_ZYX: np.ndarray, *, grid: Grid, tolerance_mm: float
 ) -> dict[str, float]:
+    """The masks may be any box of the grid that holds them both."""
     predicted, true = np.count_nonzero(predicted_ZYX), np.count_nonzero(truth_ZYX)
     if predicted and true:
-        box = bounding_box(predicted_ZYX | truth_ZYX)
-        ours, theirs = (_surface_mm(mask[box], grid) for mask in (predicted_ZYX, truth_ZYX))
-        directed = [KDTree(target).query(source)[0] for source, target in ((ours, theirs), (theirs, ours))]
+        ours, theirs = (_surface_mm(mask, grid) for mask in (predicted_ZYX, truth_ZYX))
+        directed = [_distances(ours, theirs), _distances(theirs, ours)]
         both = np.concatenate(directed)
         scores = [
-            2 * np.count_nonzero(predicted_ZYX[box] & truth_ZYX[box]) / (predicted + true),
+            2 * np.count_nonzero(predicted_ZYX & truth_ZYX) / (predicted + true),
             both.max(),
             both.mean(),
             max(np.percentile(distances, 95) for distances in directed),
-            (both <= tolerance_mm + 1e-6).mean(),
+            (both <= tolerance_mm + 1e-4).mean(),
         ]
     else:
-        scores = [0.0, math.inf, math.inf, math.inf, 0.0] if predicted or true else [math.nan] * len(_SCORES)
-    volumes = {_TRUE_ML: true * grid.voxel_ml, _PREDICTED_ML: predicted * grid.voxel_ml}
-    return dict(zip(_SCORES, map(float, scores), strict=True)) | volumes
+        scores = [0.0, math.inf, math.inf, math.inf, 0.0] if predicted or true else [math.nan] * len(SCORES)
+    voxels = {TRUE_ML: true, PREDICTED_ML: predicted, ERROR_ML: predicted - true}
+    return dict(zip(SCORES, map(float, scores), strict=True)) | {name: n * grid.voxel_ml for name, n in voxels.items()}
 
 
-def aggregate(scores: pd.DataFrame) -> pd.DataFrame:
-    """One row for each structure. A miss or a false positive counts as the longest distance that its scan allows."""
-    bounded = scores.assign(**{name: scores[name].clip(upper=scores[_DIAGONAL]) for name in DISTANCES})
-    rows = []
-    for structure, part in bounded.rename(columns={"Dice": "DiceNumeric"}).groupby("Structure", sort=False):
-        is_true, is_predicted = part[_TRUE_ML] > 0, part[_PREDICTED_ML] > 0
-        row = {"Structure": structure, "count": (is_true | is_predicted).sum()}
-        for name in ("DiceNumeric", *_SCORES[1:]):
-            row |= {f"{name}_{statistic}": part[name].agg(statistic) for statistic in ("mean", "std", "min", "max")}
+def read_scores(folder: Path) -> pd.DataFrame:
+    table = read_table(folder / "metrics.csv", ["Patient", "Structure", *SCORES, TRUE_ML, DIAGONAL])
+    return table.assign(**{name: pd.to_numeric(table[name]) for name in table.columns.drop(["Patient", "Structure"])})
+
+
+def with_bounded_distances(scores: pd.DataFrame) -> pd.DataFrame:
+    """A miss or a false positive counts as the longest distance that its scan allows."""
+    return scores.assign(**{name: scores[name].clip(upper=scores[DIAGONAL]) for name in DISTANCES})
+
+
+def aggregate(scores: pd.DataFrame, groups: pd.Series) -> pd.DataFrame:
+    """One row for each structure."""
+    scores = with_bounded_distances(scores).assign(AbsoluteVolumeError_ml=scores[ERROR_ML].abs())
+    names, rows = ["DiceNumeric", *SCORES[1:], "AbsoluteVolumeError_ml"], []
+    for structure, part in scores.rename(columns={"Dice": "DiceNumeric"}).groupby("Structure", sort=False):
+        is_true, is_predicted = part[TRUE_ML] > 0, part[PREDICTED_ML] > 0
+        counted = part[is_true | is_predicted]
+        row = {"Structure": structure, "count": len(counted)}
+        row |= {f"{name}_{how}": counted[name].agg(how) for name in names for how in ("mean", "std", "min", "max")}
         row["missed"], row["false_positives"] = (is_true & ~is_predicted).sum(), (~is_true & is_predicted).sum()
-        rows.append(row | {"absent": (~is_true & ~is_predicted).sum()})
+        row["absent"] = len(part) - len(counted)
+        for name, (low, high) in zip(
+            names, interval_of_means(counted[names], groups[counted["Patient"]]).T, strict=True
+        ):
+            row |= {f"{name}_ci_low": low, f"{name}_ci_high": high}
+        rows.append(row)
     return pd.DataFrame(rows)
 
 
-def mean_dice(scores: pd.DataFrame) -> float:
-    """The mean over structures of the mean over subjects."""
-    return float(scores.groupby("Structure")["Dice"].mean().mean())
+def mean_dice(scores: pd.DataFrame, groups: pd.Series) -> tuple[float, float, float]:
+    """The mean over structures of the mean over subjects, and its interval."""
+    dice = scores.pivot(index="Patient", columns="Structure", values="Dice")
+    resampled = pd.DataFrame(bootstrap(column_means(dice), groups[dice.index])).mean(axis="columns")
+    low, high = interval(resampled.to_numpy())
+    return float(dice.mean().mean()), low, high
 
 
 def _surface_mm(mask_ZYX: np.ndarray, grid: Grid) -> np.ndarray:
     """The centres of the voxels that have a face on the outside. A 2D image has an outline, not two faces."""
-    neighbours = ndimage.generate_binary_structure(3, 1)[
-        tuple(slice(1, 2) if n == 1 else slice(3) for n in grid.shape_zyx)
-    ]
-    surface_ZYX = mask_ZYX & ~ndimage.binary_erosion(mask_ZYX, neighbours)
-    return np.argwhere(surface_ZYX) @ grid.index_zyx_to_ras_mm[:3, :3].T
+    interior_ZYX = mask_ZYX.copy()
+    for axis in np.flatnonzero(np.array(grid.shape_zyx) > 1):
+        interior, mask = np.moveaxis(interior_ZYX, axis, 0), np.moveaxis(mask_ZYX, axis, 0)
+        interior[1:] &= mask[:-1]
+        interior[:-1] &= mask[1:]
+        interior[[0, -1]] = False
+    indices = np.unravel_index(np.flatnonzero(mask_ZYX ^ interior_ZYX), mask_ZYX.shape)
+    return np.transpose(indices) @ grid.index_zyx_to_ras_mm[:3, :3].T
+
+
+def _distances(points_N3: np.ndarray, targets_M3: np.ndarray) -> np.ndarray:
+    return KDTree(targets_M3, leafsize=32, balanced_tree=False).query(points_N3, workers=usable_cores())[0]

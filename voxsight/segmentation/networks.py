@@ -23,6 +23,8 @@ class InstanceNorm(nn.Module):
         self.bias = nn.Parameter(torch.zeros(channels))
 
     def forward(self, features_BCZYX: torch.Tensor) -> torch.Tensor:
+        if torch.compiler.is_exporting():
+            return functional.instance_norm(features_BCZYX, weight=self.weight, bias=self.bias)
         samples = features_BCZYX.split(1)
         return torch.cat([functional.batch_norm(one, None, None, self.weight, self.bias, True) for one in samples])
 

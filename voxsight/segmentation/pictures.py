@@ -27,7 +27,7 @@ def overlay_strip(
 
 def contour_figure(scan: Scan, truth_ZYX: np.ndarray, predicted_ZYX: np.ndarray, labels: Labels) -> Figure:
     """Three planes through the structures, to scale."""
-    box = scan.content_box()
+    box = scan.content_box
     image_ZYX, truth_ZYX, predicted_ZYX = scan.image.voxels_CZYX[0][box], truth_ZYX[box], predicted_ZYX[box]
     cuts = [axis for axis in _PLANES if 1 not in np.delete(image_ZYX.shape, axis)] or [0]
     figure, panels = new_figure(len(cuts), height=3.4)

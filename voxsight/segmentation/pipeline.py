@@ -1,46 +1,53 @@
-"""How a segmentation run gets from files to batches, and from a saved model to test scores."""
+"""How a segmentation run gets from files to batches, and from a saved model to masks and scores."""
 
+import itertools
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 import torch
-from matplotlib.figure import Figure
 from torch import nn
 
 from voxsight.data.cache import CacheEntry
-from voxsight.data.splits import TEST, TRAIN, VAL
-from voxsight.data.tables import write_table
-from voxsight.data.workers import map_in_threads
-from voxsight.files import folder_name
-from voxsight.imaging.formats import write_nifti
-from voxsight.imaging.geometry import Volume
+from voxsight.data.splits import TRAIN, VAL
+from voxsight.data.workers import map_in_threads, one_ahead
+from voxsight.errors import Fault, UserError
 from voxsight.imaging.resizing import resize_nearest
 from voxsight.parallel.devices import choose_device
-from voxsight.parallel.placement import place_for_inference
 from voxsight.reports.page import Findings
-from voxsight.segmentation import metrics, report
+from voxsight.segmentation.calibration import choose_post_processing
 from voxsight.segmentation.config import SegmentationModelBase
-from voxsight.segmentation.inference import segment
+from voxsight.segmentation.export import describe_graph
+from voxsight.segmentation.inference import Segmenter
+from voxsight.segmentation.inputs import find_scans
 from voxsight.segmentation.layouts import Catalogue, read_catalogue
 from voxsight.segmentation.networks import UNet
 from voxsight.segmentation.phantom import write_phantom
-from voxsight.segmentation.pictures import contour_figure
 from voxsight.segmentation.plan import SegmentationPlan
 from voxsight.segmentation.planner import plan_segmentation
+from voxsight.segmentation.postprocessing import PostProcessing
+from voxsight.segmentation.prediction import ResultWriter, predict_scans
 from voxsight.segmentation.preprocessing import training_arrays
 from voxsight.segmentation.sampling import draw_patch
-from voxsight.segmentation.subjects import classes_from_label_map, load_subject
+from voxsight.segmentation.subjects import load_subject
 from voxsight.segmentation.survey import SubjectFacts, survey_subject
 from voxsight.training.batches import LazyBatches, Stream, random_stream, shuffled_index
-from voxsight.training.model_folder import SavedModel
+from voxsight.training.export import Graph
+from voxsight.training.inputs import Inputs
+from voxsight.training.model_folder import Member, SavedModel
 from voxsight.training.pipeline import CheckedDataset, Pipeline
 from voxsight.training.planning import Planner
 
-_MASK_FILE = "segmentation.nii.gz"
+if TYPE_CHECKING:
+    from voxsight.segmentation.evaluation import Evaluation
+
+# Post-processing is chosen at full resolution, on no more subjects than this many voxels allow.
+_CALIBRATION_VOXELS, _CALIBRATION_SUBJECTS = 2e8, 10
 
 
 class SegmentationPipeline(Pipeline[SegmentationModelBase, SegmentationPlan]):
@@ -48,7 +55,13 @@ class SegmentationPipeline(Pipeline[SegmentationModelBase, SegmentationPlan]):
 
     @cached_property
     def catalogue(self) -> Catalogue:
-        return read_catalogue(self.dataset_folder, self.table_path, self.config)
+        catalogue = read_catalogue(self.dataset_folder, self.table_path, self.config)
+        wanted = self.in_scope(catalogue.table["subject"])
+        return replace(
+            catalogue,
+            subjects={subject: files for subject, files in catalogue.subjects.items() if subject in wanted},
+            faults=[fault for fault in catalogue.faults if fault.subject in wanted],
+        )
 
     def check_dataset(self) -> CheckedDataset:
         catalogue = self.catalogue
@@ -61,9 +74,12 @@ class SegmentationPipeline(Pipeline[SegmentationModelBase, SegmentationPlan]):
             fingerprints={subject: facts.fingerprint for subject, facts in self.facts.items()},
             faults=catalogue.faults + faults,
             image_digests={subject: [facts.image_digest] for subject, facts in self.facts.items()},
+            strata={subject: tuple(facts.classes) for subject, facts in self.facts.items()},
         )
 
     def make_plan(self, planner: Planner) -> SegmentationPlan:
+        # A misspelt structure must be refused now, and not after training.
+        PostProcessing().overridden_by(self.config, self.catalogue.labels)
         train, val = ([self.facts[subject] for subject in self.subjects(mode)] for mode in (TRAIN, VAL))
         return plan_segmentation(self.config, planner, self.catalogue, train, val)
 
@@ -72,13 +88,13 @@ class SegmentationPipeline(Pipeline[SegmentationModelBase, SegmentationPlan]):
         seen = {index for subject in self.subjects(TRAIN) for index in self.facts[subject].classes}
         if unseen := [name for name in labels.structures if not seen.intersection(labels.classes_of(name))]:
             self.warnings.append(f"No training subject has {', '.join(unseen)}, so the model cannot learn it.")
-        assert self._entries
+        self._entries  # noqa: B018
 
     def create_network(self) -> nn.Module:
         return UNet(len(self.plan.normalisation), self.plan.labels.class_count, self.plan.levels)
 
     def training_batch(self, position: int) -> dict[str, Any]:
-        seed, size, pool = self.config.random_seed, self.plan.train_batch_size, self.subjects(TRAIN)
+        seed, size, pool = self.config.seed, self.plan.train_batch_size, self.subjects(TRAIN)
         numbers = range(position * size, (position + 1) * size)
         subjects = [pool[shuffled_index(seed, len(pool), number)] for number in numbers]
         device = choose_device(self.config)
@@ -92,21 +108,81 @@ class SegmentationPipeline(Pipeline[SegmentationModelBase, SegmentationPlan]):
     def validation_batches(self) -> Sequence[dict[str, Any]]:
         return LazyBatches(self._whole_subject, self._validation_subjects)
 
-    def test(self, model: SavedModel, folder: Path) -> Findings:
-        plan = model.plan(SegmentationPlan)
-        network = place_for_inference(model.load_into(self.config.create_model()), self.config)
-        rows = []
-        for subject in self.subjects(TEST):
-            scan, truth_ZYX = load_subject(self.catalogue, subject)
-            predicted_ZYX = segment(network, plan, scan)
-            label_map = scan.to_source_grid(plan.labels.to_values(predicted_ZYX))
-            write_nifti(folder / folder_name(subject) / _MASK_FILE, label_map, geometry_from=scan.source)
-            tolerance_mm = self.config.surface_dice_tolerance_mm
-            rows += metrics.score_subject(subject, predicted_ZYX, truth_ZYX, scan.image.grid, plan.labels, tolerance_mm)
-        scores = pd.DataFrame(rows)
-        write_table(folder / "metrics.csv", scores.sort_values(["Structure", "Dice"], kind="stable").round(5))
-        write_table(folder / "metrics_aggregates.csv", metrics.aggregate(scores).round(5))
-        return report.findings(scores, partial(self._draw, folder) if self.config.generate_report else None)
+    def calibrate(self, network: nn.Module) -> dict[str, Any]:
+        subjects = self._validation_subjects[:_CALIBRATION_SUBJECTS]
+        before = itertools.accumulate((math.prod(self.facts[one].content_shape) for one in subjects), initial=0)
+        subjects = [subject for subject, voxels in zip(subjects, before, strict=False) if voxels < _CALIBRATION_VOXELS]
+        loaded = one_ahead(partial(load_subject, self.catalogue), subjects)
+        chosen = choose_post_processing(Segmenter([(network, self.plan)], PostProcessing()), loaded)
+        return chosen.overridden_by(self.config, self.plan.labels).model_dump(mode="json")
+
+    def score(self, source: SavedModel | Path, about: pd.DataFrame, folder: Path) -> Findings:
+        if isinstance(source, Path):
+            return self._evaluation(about, folder).of_label_maps(source)
+        theirs, ours = self.catalogue, self.plan
+        same_classes = all(
+            theirs.labels.classes_of(name) == ours.labels.classes_of(name) for name in ours.ground_truth_ids
+        )
+        if not same_classes or len(theirs.channel_indices) != len(ours.normalisation):
+            raise UserError("The data set's channels or regions are not those of the model. Check its dataset.json.")
+        return self._evaluation(about, folder).of_model(self._writer(source, folder))
+
+    def pool(self, model: SavedModel, folders: Sequence[Path], about: pd.DataFrame, folder: Path) -> Findings:
+        return self._evaluation(about, folder).of_folds(folders)
+
+    def predict(self, model: SavedModel, inputs: Inputs, folder: Path) -> tuple[pd.DataFrame, list[Fault]]:
+        scans, faults = find_scans(inputs, self.plan)
+        return predict_scans(self._writer(model, folder), scans, model.recipe(self.config), faults), faults
+
+    def export_graph(self, member: Member, calibration: dict[str, Any]) -> Graph:
+        return describe_graph(member.network, self.plan, calibration)
+
+    def describe_subjects(self, subjects: Sequence[str]) -> dict[str, object]:
+        facts, labels = [self.facts[subject] for subject in subjects], self.catalogue.labels
+        medians = {
+            f"Median {name} (mm; Z, Y, X)": " x ".join(f"{mm:.3g}" for mm in np.median(values, axis=0))
+            for name, values in (
+                ("spacing", [one.spacing_zyx for one in facts]),
+                ("field of view", [one.looks.extent_mm for one in facts]),
+            )
+        }
+        counts = {
+            f"With {name}": sum(not one.classes.keys().isdisjoint(labels.classes_of(name)) for one in facts)
+            for name in labels.structures
+        }
+        return {**medians, **counts}
+
+    def describe_method(self, model: SavedModel) -> str:
+        plan, config = self.plan, self.config
+        widths = ", ".join(str(level.channels) for level in plan.levels)
+        network = f"a U-Net with instance normalisation and {widths} channels" if widths else "a custom network"
+        parts = (
+            [part.loss_type for part in config.mixture_loss_components]
+            if config.loss_type.name == "Mixture"
+            else [config.loss_type]
+        )
+        return (
+            f"Images were resampled to {' x '.join(f'{mm:.3g}' for mm in plan.working_spacing)} mm, normalised "
+            f"({', '.join(dict.fromkeys(one.method.value for one in plan.normalisation))}) and segmented by {network}, "
+            f"in overlapping windows of {' x '.join(map(str, plan.crop_size))} voxels. The loss was "
+            f"{'custom' if model.description['custom_loss'] else ' plus '.join(part.name for part in parts)}. "
+            f"Post-processing: {self._post_processing(model).describe()}. Scores were measured on each scan's own "
+            f"grid, surface Dice with a tolerance of {config.surface_dice_tolerance_mm:g} mm."
+        )
+
+    def _post_processing(self, model: SavedModel) -> PostProcessing:
+        return PostProcessing(**model.calibration).overridden_by(self.config, self.plan.labels)
+
+    def _writer(self, model: SavedModel, folder: Path) -> ResultWriter:
+        members: list[Any] = [(member.network, member.config.plan) for member in model.load(self.config)]
+        return ResultWriter(
+            self.config, Segmenter(members, self._post_processing(model), self.config.test_time_augmentation), folder
+        )
+
+    def _evaluation(self, about: pd.DataFrame, folder: Path) -> "Evaluation":
+        from voxsight.segmentation.evaluation import Evaluation  # Its plots would add a second to every `predict`.
+
+        return Evaluation(self.config, self.catalogue, about, folder)
 
     @property
     def _validation_subjects(self) -> list[str]:
@@ -130,12 +206,6 @@ class SegmentationPipeline(Pipeline[SegmentationModelBase, SegmentationPlan]):
         image_CZYX = torch.tensor(entry["image"]).float()
         classes_ZYX = torch.tensor(resize_nearest(entry["classes"], image_CZYX.shape[1:])).long()
         return {"image": image_CZYX[None], "labels": classes_ZYX[None], "subject_ids": [subject]}
-
-    def _draw(self, folder: Path, subject: str) -> Figure:
-        scan, truth_ZYX = load_subject(self.catalogue, subject)
-        path = folder / folder_name(subject) / _MASK_FILE
-        predicted = Volume(classes_from_label_map(path, scan.source_grid, self.plan.labels)[None], scan.source_grid)
-        return contour_figure(scan, truth_ZYX, predicted.in_standard_orientation().voxels_CZYX[0], self.plan.labels)
 
 
 class PhantomPipeline(SegmentationPipeline):

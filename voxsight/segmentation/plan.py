@@ -4,9 +4,11 @@ from typing import ClassVar
 
 import numpy as np
 from pydantic import BaseModel
+from scipy import ndimage
 
 from voxsight.imaging.geometry import Shape, Spacing
 from voxsight.segmentation.config import PhotometricNormalizationMethod
+from voxsight.segmentation.familiarity import TrainingRange
 from voxsight.training.plan import Plan
 
 
@@ -37,7 +39,21 @@ class Labels(BaseModel, frozen=True):
         first, *others = self.classes_of(structure)
         return np.isin(classes, [first, *others]) if others else classes == first
 
+    def boxes(self, *class_maps: np.ndarray) -> dict[str, tuple[slice, ...]]:
+        """The box around each structure that any of the maps holds, so that work on it need not touch the rest."""
+        found = [ndimage.find_objects(classes, self.class_count - 1) for classes in class_maps]
+        boxes = {}
+        for name in self.structures:
+            if own := [box for per_class in found for index in self.classes_of(name) if (box := per_class[index - 1])]:
+                sides = zip(*own, strict=True)
+                boxes[name] = tuple(
+                    slice(min(one.start for one in side), max(one.stop for one in side)) for side in sides
+                )
+        return boxes
+
     def to_values(self, classes: np.ndarray) -> np.ndarray:
+        if self.class_values == list(range(self.class_count)):
+            return classes
         return np.array(self.class_values, np.min_scalar_type(max(self.class_values)))[classes]
 
 
@@ -65,6 +81,7 @@ class SegmentationPlan(Plan):
     network_fields: ClassVar[tuple[str, ...]] = ("working_spacing", "normalisation", "levels")
 
     image_channels: list[str]
+    stored_channels: list[str]
     ground_truth_ids: list[str]
     mask_id: str | None
     labels: Labels
@@ -77,4 +94,5 @@ class SegmentationPlan(Plan):
     mirror_left_right: bool
     augmentation_strength: float
     validation_subjects: int
-    largest_connected_component_foreground_classes: list[str]
+    one_piece_structures: list[str]
+    training_range: TrainingRange

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from voxsight.errors import UserError, did_you_mean
+from voxsight.errors import UserError
 from voxsight.imaging.intensities import is_hounsfield
 from voxsight.segmentation.config import PhotometricNormalizationMethod as Method
 from voxsight.segmentation.config import SegmentationModelBase
+from voxsight.segmentation.familiarity import TrainingRange
 from voxsight.segmentation.layouts import Catalogue
 from voxsight.segmentation.networks import total_stride
 from voxsight.segmentation.plan import Labels, Normalisation, SegmentationPlan
@@ -42,6 +43,7 @@ def plan_segmentation(
     if not any(subject.classes for subject in train):
         raise UserError("No training subject has a labelled voxel. Check the label files.")
     planner.choose("image_channels", catalogue.image_channels, "from the data set")
+    planner.record("stored_channels", catalogue.stored_channels, "the channels in the data set's files")
     planner.choose("ground_truth_ids", list(labels.structures), "from the data set")
     planner.choose("mask_id", catalogue.mask_id, "from the data set")
     planner.record("labels", labels, "the label values of each structure, which predictions use too")
@@ -53,6 +55,7 @@ def plan_segmentation(
     planner.choose("mean_teacher_alpha", 0.0, "a rate that falls to zero averages the weights already")
     planner.choose_monitor("Dice/AverageAcrossStructures", has_validation=bool(val))
     _choose_cleaning(planner, labels, train)
+    planner.record("training_range", TrainingRange.of([one.looks for one in train]), "scans outside it are flagged")
     return planner.finish(SegmentationPlan)
 
 
@@ -220,13 +223,8 @@ def _choose_cleaning(planner: Planner, labels: Labels, train: Sequence[SubjectFa
         is_organ = len(facts) == len(train) and _stays_in_place(facts)
         return not others and is_organ and sum(one.largest_piece_share > 0.95 for one in facts) >= 0.95 * len(facts)
 
-    name = "largest_connected_component_foreground_classes"
     whole = [structure for structure in labels.structures if is_one_piece(structure)]
-    for structure in planner.choose(name, whole, "one piece, in one place, throughout the training labels"):
-        if structure not in labels.structures:
-            raise SettingsError(
-                f"{name} names '{structure}', which is no structure.{did_you_mean(structure, labels.structures)}"
-            )
+    planner.record("one_piece_structures", whole, "one piece, in one place, throughout the training labels")
 
 
 def _stays_in_place(facts: Sequence[ClassFacts]) -> bool:

@@ -1,6 +1,7 @@
 """Loading one subject's files onto one grid."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ from voxsight.errors import FileError
 from voxsight.imaging.alignment import read_channels, read_labels, read_mask
 from voxsight.imaging.geometry import Grid, Volume, bounding_box
 from voxsight.imaging.intensities import with_finite_voxels
-from voxsight.segmentation.layouts import Catalogue, SubjectFiles
+from voxsight.segmentation.layouts import Catalogue, SubjectFiles, indices_of
 from voxsight.segmentation.plan import Labels
 
 _MARGIN_VOXELS = 2
@@ -24,6 +25,7 @@ class Scan:
     source: Path
     source_grid: Grid
 
+    @cached_property
     def content_box(self) -> tuple[slice, ...]:
         """The box outside which there is only padding, or nothing of the mask."""
         if self.mask_ZYX is not None:
@@ -36,18 +38,21 @@ class Scan:
         return Volume(turned.voxels_CZYX, self.source_grid)
 
 
-def load_scan(files: SubjectFiles, stored_channels: list[str], channel_indices: list[int]) -> Scan:
-    source = files.images[0]
+def load_scan(files: SubjectFiles, stored_channels: list[str], image_channels: list[str]) -> Scan:
+    if files.are_chosen:
+        stored_channels = [stored_channels[index] for index in indices_of(image_channels, stored_channels)]
+    source, wanted = files.images[0], indices_of(image_channels, stored_channels)
     stored = read_channels(files.images)
-    if len(stored.voxels_CZYX) != len(stored_channels):
-        cause = f"The image has {len(stored.voxels_CZYX)} channels, where {stored_channels} are expected."
+    voxels_CZYX = stored.voxels_CZYX
+    if len(voxels_CZYX) != len(stored_channels):
+        cause = f"The image has {len(voxels_CZYX)} channels, where {stored_channels} are expected."
         raise FileError(source, cause, "Give every subject the same channels.")
-    is_whole = channel_indices == list(range(len(stored_channels)))
-    voxels_CZYX = stored.voxels_CZYX if is_whole else stored.voxels_CZYX[channel_indices]
+    if wanted != list(range(len(voxels_CZYX))):
+        voxels_CZYX = voxels_CZYX[wanted]
     image = Volume(with_finite_voxels(voxels_CZYX), stored.grid).in_standard_orientation()
     if all(channel.min() == channel.max() for channel in image.voxels_CZYX):
         raise FileError(source, "Every voxel has the same value, or is NaN.", "Export the image again.")
-    mask_ZYX = _standard(read_mask(files.mask, stored.grid), stored.grid) if files.mask else None
+    mask_ZYX = in_standard_orientation(read_mask(files.mask, stored.grid), stored.grid) if files.mask else None
     if files.mask and mask_ZYX is not None and not mask_ZYX.any():
         raise FileError(files.mask, "The mask is empty, so nothing is left of the image.", "Export the mask again.")
     return Scan(image, mask_ZYX, source, stored.grid)
@@ -56,12 +61,12 @@ def load_scan(files: SubjectFiles, stored_channels: list[str], channel_indices: 
 def load_subject(catalogue: Catalogue, subject: str) -> tuple[Scan, np.ndarray]:
     """The scan, and the class of each of its voxels."""
     files = catalogue.subjects[subject]
-    scan = load_scan(files, catalogue.stored_channels, catalogue.channel_indices)
+    scan = load_scan(files, catalogue.stored_channels, catalogue.image_channels)
     if files.label_map:
         classes_ZYX = classes_from_label_map(files.label_map, scan.source_grid, catalogue.labels)
     else:
         classes_ZYX = _classes_from_masks(files.structure_masks, scan.source_grid, catalogue.labels)
-    return scan, _standard(classes_ZYX, scan.source_grid)
+    return scan, in_standard_orientation(classes_ZYX, scan.source_grid)
 
 
 def classes_from_label_map(path: Path, grid: Grid, labels: Labels) -> np.ndarray:
@@ -93,5 +98,5 @@ def _classes_from_masks(paths: list[Path], grid: Grid, labels: Labels) -> np.nda
     return classes_ZYX
 
 
-def _standard(voxels_ZYX: np.ndarray, grid: Grid) -> np.ndarray:
+def in_standard_orientation(voxels_ZYX: np.ndarray, grid: Grid) -> np.ndarray:
     return Volume(voxels_ZYX[None], grid).in_standard_orientation().voxels_CZYX[0]

@@ -10,6 +10,7 @@ from voxsight.files import digest
 from voxsight.imaging.formats import image_file_digest, read_volume
 from voxsight.imaging.geometry import Shape, Spacing, shape_of
 from voxsight.imaging.intensities import sample_of
+from voxsight.segmentation.familiarity import Looks
 from voxsight.segmentation.layouts import Catalogue
 from voxsight.segmentation.subjects import load_subject
 
@@ -34,6 +35,7 @@ class SubjectFacts(BaseModel):
     spacing_zyx: Spacing
     content_shape: Shape
     lowest_values: list[float]
+    looks: Looks
     classes: dict[int, ClassFacts]
 
 
@@ -59,7 +61,7 @@ def survey_subject(catalogue: Catalogue, cache: ArrayCache, subject: str) -> Sub
 
 def _facts(catalogue: Catalogue, subject: str, fingerprint: str) -> SubjectFacts:
     scan, classes_ZYX = load_subject(catalogue, subject)
-    content = scan.content_box()
+    content = scan.content_box
     voxels_CZYX, classes_ZYX = scan.image.voxels_CZYX[(slice(None), *content)], classes_ZYX[content]
     spacing = np.array(scan.image.grid.spacing_zyx)
     classes = {}
@@ -83,6 +85,7 @@ def _facts(catalogue: Catalogue, subject: str, fingerprint: str) -> SubjectFacts
         spacing_zyx=scan.image.grid.spacing_zyx,
         content_shape=shape_of(classes_ZYX),
         lowest_values=[float(channel.min()) for channel in scan.image.voxels_CZYX],
+        looks=Looks.of(voxels_CZYX, scan.image.grid.spacing_zyx),
         classes=classes,
     )
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from voxsight.scalar.batches import Batcher
+from voxsight.scalar.batches import Batcher, Random
 from voxsight.scalar.dataset import Cases
 from voxsight.sequence.plan import SequencePlan
 
@@ -22,12 +22,14 @@ def gaps_of(cases: Cases) -> np.ndarray:
 class SequenceBatcher(Batcher):
     plan: SequencePlan
 
-    def batch(self, indices: np.ndarray, rng: np.random.Generator | None = None) -> dict[str, Any]:
+    def batch(self, indices: np.ndarray, rng: Random = None, *, image_rng: Random = None) -> dict[str, Any]:
         cases, visits = self.cases, self.cases.visits(indices)
         lengths = torch.from_numpy(np.diff(cases.starts)[indices])
         is_visit_BT = torch.arange(int(lengths.max())) < lengths[:, None]
         sample: dict[str, Any] = {}
-        for name, values in (self.inputs(visits, rng) | {"visit_features": self._visit_features[visits]}).items():
+        for name, values in (
+            self.inputs(visits, rng, image_rng) | {"visit_features": self._visit_features[visits]}
+        ).items():
             sample[name] = values.new_zeros(*is_visit_BT.shape, *values.shape[1:])
             sample[name][is_visit_BT] = values
         return sample | {

@@ -4,8 +4,9 @@ import numpy as np
 import pandas as pd
 
 from voxsight.data.cells import parse_numbers
+from voxsight.data.tables import name_some
 from voxsight.errors import Fault, refuse
-from voxsight.scalar.dataset import CaseReader, Cases, name_some
+from voxsight.scalar.dataset import CaseReader, Cases
 from voxsight.sequence.config import SequenceModelBase
 
 _ISO_DATE = r"\d{4}-\d\d-\d\d"
@@ -57,8 +58,7 @@ class VisitReader(CaseReader):
             times = parse_numbers(cells)[0]
         for row, cell in cells[~np.isfinite(times)].items():
             self.fault(row, f"Row {row} has '{cell}' for '{cells.name}'.", "Write a number, or a date as YYYY-MM-DD.")
-        refuse(self.faults)
-        return times
+        return times[np.isfinite(times)]
 
     def _within_limits(self, times: pd.Series) -> pd.Series:
         low, high = self.config.min_sequence_position_value, self.config.max_sequence_position_value
@@ -67,5 +67,8 @@ class VisitReader(CaseReader):
             self.warnings.append(f"{left_out} visits lie outside the minimum and maximum position, and are left out.")
         emptied = sorted(set(self.subjects) - set(self.table[self.layout.subject_column][kept.index]))
         cause, fix = "It has no visit between the minimum and maximum position.", "Widen them, or remove the subject."
-        refuse(Fault(subject, self.path, cause, fix) for subject in emptied)
+        at_fault = {fault.subject for fault in self.faults}
+        self.faults += [Fault(subject, self.path, cause, fix) for subject in emptied if subject not in at_fault]
+        refuse(self.faults if kept.empty else [])
+        self.subjects = sorted(set(self.subjects) - set(emptied))
         return kept

@@ -7,9 +7,17 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn import functional
 
 from voxsight.scalar.items import ScalarItem
-from voxsight.scalar.networks import EMBEDDING_SCALE, ColumnDropout, TableHead, create_encoder, prior_logits, with_soft_steps
+from voxsight.scalar.networks import (
+    EMBEDDING_SCALE,
+    ColumnDropout,
+    TableHead,
+    create_encoder,
+    prior_logits,
+    with_soft_steps,
+)
 from voxsight.sequence.config import SequenceNetworkType
 from voxsight.sequence.plan import VISIT_FEATURES, SequencePlan
 
@@ -64,7 +72,11 @@ class SequenceNetwork(nn.Module):
             return values_BTF, seen_BTF
         has_image_BT = features_BTF[..., -1] > 0
         image_BTF = features_BTF.new_zeros(*has_image_BT.shape, _IMAGE_FEATURES)
-        if has_image_BT.any():
+        if torch.compiler.is_exporting():
+            # ONNX cannot skip the visits without an image. Their values are marked as not measured anyway.
+            encoded_NF = self.image_features(self.encoder(images_BTCZYX.flatten(0, 1)) * EMBEDDING_SCALE)
+            image_BTF = encoded_NF.view_as(image_BTF)
+        elif has_image_BT.any():
             image_BTF[has_image_BT] = self.image_features(
                 self.encoder(images_BTCZYX[has_image_BT]) * EMBEDDING_SCALE
             ).float()
@@ -78,12 +90,17 @@ def sequence_inputs(item: ScalarItem) -> list[Any]:
 
 
 def at_visits(values_BTF: torch.Tensor, visits_BP: torch.Tensor) -> torch.Tensor:
-    return values_BTF.take_along_dim(visits_BP[..., None], 1)
+    return values_BTF.gather(1, visits_BP[..., None].expand(-1, -1, values_BTF.shape[-1]))
 
 
 def _carried_forward(values_BTF: torch.Tensor, seen_BTF: torch.Tensor) -> torch.Tensor:
-    visit_T1 = torch.arange(seen_BTF.shape[1], device=seen_BTF.device)[:, None]
-    return values_BTF.gather(1, (seen_BTF * visit_T1).cummax(1).values.long())
+    """Each column's latest value. The n-th one measured is filed under n, where the visits after it look it up."""
+    rank_BTF = seen_BTF.cumsum(1).long()
+    return (
+        functional.pad(torch.zeros_like(values_BTF), (0, 0, 0, 1))
+        .scatter_add(1, rank_BTF, values_BTF * seen_BTF)
+        .gather(1, rank_BTF)
+    )
 
 
 def _summary(values_BTF: torch.Tensor, seen_BTF: torch.Tensor, at_B: torch.Tensor) -> torch.Tensor:

@@ -1,15 +1,15 @@
 """What a sequence run does differently from a scalar one."""
 
-from functools import cached_property
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
-import pandas as pd
+import torch
 from torch import nn
 
-from voxsight.data.splits import GROUP
-from voxsight.data.tables import read_table
-from voxsight.scalar.dataset import Cases
-from voxsight.scalar.layout import find_layout, named_columns
+from voxsight.scalar.export import describe_graph, example_inputs
+from voxsight.scalar.layout import find_layout
 from voxsight.scalar.networks import Ensemble
 from voxsight.scalar.pipeline import ScalarPipeline
 from voxsight.scalar.plan import Layout
@@ -18,10 +18,11 @@ from voxsight.sequence.batches import SequenceBatcher, gaps_of
 from voxsight.sequence.config import SequenceModelBase, SequenceNetworkType
 from voxsight.sequence.dataset import VisitReader
 from voxsight.sequence.networks import SequenceNetwork, sequence_inputs
-from voxsight.sequence.plan import SequencePlan
+from voxsight.sequence.plan import VISIT_FEATURES, SequencePlan
 from voxsight.sequence.steps import ModelTrainingStepsForSequenceModel
+from voxsight.training.export import Graph
+from voxsight.training.model_folder import Member, SavedModel
 from voxsight.training.planning import Planner
-
 
 
 class SequencePipeline(ScalarPipeline):
@@ -29,18 +30,13 @@ class SequencePipeline(ScalarPipeline):
     plan_type = SequencePlan
     steps_type = ModelTrainingStepsForSequenceModel
     batcher_type = SequenceBatcher
+    reader_type = VisitReader
 
-    def read_table(self) -> pd.DataFrame:
-        required = [*named_columns(self.config), *filter(None, [self.config.sequence_column])]
-        return read_table(self.table_path, required, optional=[GROUP])
+    def required_columns(self) -> list[str]:
+        return [*super().required_columns(), *filter(None, [self.config.sequence_column])]
 
-    @cached_property
-    def layout(self) -> Layout:
-        return find_layout(self.config, self.table, self.warnings, position_column=self.config.sequence_column)
-
-    @cached_property
-    def cases(self) -> Cases:
-        return VisitReader(self.config, self.layout, self.table, self.table_path, self.warnings).read()
+    def find_layout(self) -> Layout:
+        return find_layout(self.config, self.whole_table, self.warnings, position_column=self.config.sequence_column)
 
     def make_plan(self, planner: Planner) -> SequencePlan:
         data = self.training_data()
@@ -60,3 +56,35 @@ class SequencePipeline(ScalarPipeline):
         return Ensemble(
             [SequenceNetwork(plan, plan.sequence_network) for _ in range(plan.ensemble_size)], sequence_inputs
         )
+
+    def describe_subjects(self, subjects: Sequence[str]) -> dict[str, object]:
+        lengths = np.diff(self.cases.starts)[self.cases.indices(subjects)]
+        return {"Visits": f"{lengths.sum()} ({lengths.min()} to {lengths.max()} each)"} | super().describe_subjects(
+            subjects
+        )
+
+    def describe_method(self, model: SavedModel) -> str:
+        return f"{super().describe_method(model)} Each prediction used only the visits up to its own, with their times."
+
+    def export_graph(self, member: Member, calibration: dict[str, Any]) -> Graph:
+        plan = self.config.plan
+        examples = [
+            example_inputs(plan, count, visits)
+            | {
+                "visit_features": torch.rand(count, visits, VISIT_FEATURES).round(),
+                "target_visits": torch.randint(visits, (count, len(plan.position_names))),
+            }
+            for count, visits in ((3, 5), (1, 9), (2, 1))
+        ]
+        graph = describe_graph(
+            member.network, plan, member.calibration | calibration, examples, {0: "batch", 1: "visits"}
+        )
+        visits = [
+            "Order each subject's visits, and pad every input with zeros at the end.",
+            "visit_features: log(1 + t / usual_gap) / 2 for the time since the first visit and since the last, and "
+            "then 1 if the visit has an image.",
+            "target_visits: for each of positions, the index of the visit at which to predict. A custom network "
+            "without get_input_tensors ignores it, and answers for every visit.",
+        ]
+        constants = {"usual_gap": plan.usual_gap, "positions": plan.sequence_target_positions}
+        return replace(graph, before=graph.before + visits, constants=graph.constants | constants)

@@ -1,7 +1,7 @@
 """The base class of all configs. It loads without torch or pandas, so that `--help` is quick."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from pydantic import PrivateAttr
 
@@ -9,6 +9,7 @@ from voxsight.data.modes import ModelExecutionMode
 from voxsight.parallel.config import DeviceSettings
 from voxsight.settings import SettingsError
 from voxsight.training.options import (
+    EvaluationSettings,
     LRSchedulerType,
     MonitoringSettings,
     OptimizerSettings,
@@ -26,8 +27,16 @@ if TYPE_CHECKING:
     from voxsight.training.pipeline import Pipeline
 
 
-class ModelConfigBase(DeviceSettings, MonitoringSettings, ScheduleSettings, OptimizerSettings, RunSettings):
+class ModelConfigBase(
+    DeviceSettings, EvaluationSettings, MonitoringSettings, ScheduleSettings, OptimizerSettings, RunSettings
+):
     """Settings and hooks of a model. The planner chooses each field that is left as None."""
+
+    # The fields that `predict`, and besides them `evaluate`, may change for a trained model.
+    prediction_fields: ClassVar[tuple[str, ...]] = ("test_time_augmentation", *DeviceSettings.model_fields)
+    evaluation_fields: ClassVar[tuple[str, ...]] = (
+        *("local_dataset", "dataset_csv", "group_column", "breakdown_columns", "cache_dir", "generate_report"),
+    )
 
     _pipeline: Any = PrivateAttr(None)
     _plan: Any = PrivateAttr(None)
@@ -49,6 +58,11 @@ class ModelConfigBase(DeviceSettings, MonitoringSettings, ScheduleSettings, Opti
         """Checks that span several fields. They run once all flags are applied."""
         if self.l_rate_scheduler is LRSchedulerType.MultiStep and not self.l_rate_multi_step_milestones:
             raise SettingsError("The MultiStep schedule needs l_rate_multi_step_milestones.")
+        folds, fold = self.number_of_cross_validation_splits, self.cross_validation_split_index
+        if folds == 1 or fold >= folds:
+            raise SettingsError(
+                "number_of_cross_validation_splits must be 2 or more, and cross_validation_split_index below it."
+            )
 
     def create_pipeline(self) -> "Pipeline[Any, Any]":
         """Each model kind says here how it reads, plans, batches and tests."""
@@ -76,7 +90,38 @@ class ModelConfigBase(DeviceSettings, MonitoringSettings, ScheduleSettings, Opti
 
     @property
     def has_custom_network(self) -> bool:
-        return type(self).create_model is not ModelConfigBase.create_model
+        return self._overrides("create_model")
+
+    @property
+    def has_custom_loss(self) -> bool:
+        return self._overrides("get_loss_function")
+
+    @property
+    def has_custom_splits(self) -> bool:
+        return self._overrides("get_model_train_test_dataset_splits")
+
+    @property
+    def seed(self) -> int:
+        """Each fold gets its own."""
+        return self.random_seed + max(self.cross_validation_split_index, 0)
+
+    def as_json(self, **choice: Any) -> dict[str, Any]:
+        """What the user set. `choice` is pydantic's include or exclude."""
+        return self.unplanned_copy().model_dump(
+            mode="json", fallback=lambda value: f"<{type(value).__name__}>", **choice
+        )
+
+    def changed(self, **fields: Any) -> Self:
+        """An unplanned copy with these fields set."""
+        copied = self.unplanned_copy()
+        for name, value in fields.items():
+            setattr(copied, name, value)
+        return copied
+
+    def restored(self, saved: Mapping[str, Any]) -> Self:
+        """An unplanned copy with the values that `as_json` once gave. A value that JSON cannot hold stays."""
+        current = self.as_json()
+        return self.changed(**{name: value for name, value in saved.items() if current.get(name, ...) != value})
 
     def adopt(self, plan: Plan) -> None:
         """Follow a plan, and show its choices in the fields that were left unset."""
@@ -91,3 +136,6 @@ class ModelConfigBase(DeviceSettings, MonitoringSettings, ScheduleSettings, Opti
         copied = self.model_copy(update=dict.fromkeys(unchanged))
         copied._pipeline, copied._plan, copied._planned_fields = None, None, frozenset()
         return copied
+
+    def _overrides(self, hook: str) -> bool:
+        return not getattr(type(self), hook, ModelConfigBase).__module__.startswith("voxsight.")

@@ -97,14 +97,14 @@ class Trainer:
         state, budget = self.state, self.budget
         position = state.epoch * len(self._batches) + state.batch
         budget.tick()
-        seed_globals(self.config.random_seed, Stream.SAMPLE, position)
+        seed_globals(self.config.seed, Stream.SAMPLE, position)
         sample = self._batches[state.batch]
         state.data_seconds += budget.tick()
         if self.is_between_steps:
             where = budget.epochs_done, budget.progress, state.plateaus
             state.learning_rate = apply_schedules(self.config, self.optimizer, *where)
         self._emit("on_batch_start", sample)
-        seed_globals(self.config.random_seed, Stream.BATCH, position)
+        seed_globals(self.config.seed, Stream.BATCH, position)
         outputs = self._step(self.steps, sample, state.batch)
         state.compute_seconds += budget.tick()
         state.batch += 1
@@ -117,7 +117,7 @@ class Trainer:
         steps = self._steps_for(batches, in_training_mode=False)
         data_seconds = compute_seconds = 0.0
         for index in range(len(batches)):
-            seed_globals(self.config.random_seed, Stream.VALIDATION, index)
+            seed_globals(self.config.seed, Stream.VALIDATION, index)
             sample = batches[index]
             data_seconds += self.budget.tick()
             with torch.no_grad():

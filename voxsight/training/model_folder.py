@@ -1,6 +1,7 @@
 """The model folder: weights, and all else that prediction needs. It names no path and no subject."""
 
-from collections.abc import Mapping
+import shutil
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -11,12 +12,23 @@ import torch
 from torch import nn
 
 from voxsight.errors import FileError
-from voxsight.files import atomic_path, check_format_version, file_digest, read_json, write_json
+from voxsight.files import atomic_path, check_format_version, digest, file_digest, read_json, write_json
+from voxsight.parallel.config import DeviceSettings
+from voxsight.parallel.devices import choose_dtype
+from voxsight.parallel.placement import place_for_inference
 from voxsight.training.config import ModelConfigBase
 from voxsight.training.plan import Plan
 
 FORMAT_VERSION = 1
 WEIGHTS_FILE, DESCRIPTION_FILE = "model.safetensors", "model.json"
+# Besides paths: settings that name this machine or a secret, or that describe one use and not the model.
+_NOT_STORED = {
+    *DeviceSettings.model_fields,
+    *("dataset_csv", "webhook_url", "pretrained_encoder", "train", "generate_report"),
+    *("breakdown_columns", "group_column"),
+}
+
+_LEAST_TRANSFERRED_SHARE = 0.25
 
 KindPlan = TypeVar("KindPlan", bound=Plan)
 
@@ -28,24 +40,52 @@ def copy_weights(network: nn.Module) -> dict[str, torch.Tensor]:
 
 
 @dataclass(frozen=True)
+class Member:
+    """A network that is ready to predict, with a config that follows its own plan."""
+
+    config: ModelConfigBase
+    network: nn.Module
+    calibration: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class SavedModel:
     folder: Path
     description: dict[str, Any]
 
     @classmethod
-    def write(cls, folder: Path, config: ModelConfigBase, network: nn.Module, **facts: Any) -> None:
+    def write(cls, folder: Path, config: ModelConfigBase, network: nn.Module, **facts: Any) -> "SavedModel":
         with atomic_path(folder / WEIGHTS_FILE, durable=True) as partial:
             partial.write_bytes(safetensors.torch.save(copy_weights(network)))
+        hidden = _NOT_STORED | {name for name, value in config if isinstance(value, Path)}
         description = {
             "format_version": FORMAT_VERSION,
             "voxsight_version": version("voxsight"),
             "kind": config.plan.kind,
             "model_name": type(config).__name__,
             "custom_network": config.has_custom_network,
+            "custom_loss": config.has_custom_loss,
             "weights_sha256": file_digest(folder / WEIGHTS_FILE),
+            "settings": config.as_json(exclude=hidden),
             "plan": config.plan.as_json(),
         }
         write_json(folder / DESCRIPTION_FILE, description | facts)
+        return cls.open(folder)
+
+    @classmethod
+    def write_ensemble(cls, folder: Path, models: Sequence["SavedModel"], calibration: dict[str, Any]) -> "SavedModel":
+        """Each member stays a whole model folder, within this one."""
+        names = [f"member_{number}" for number in range(len(models))]
+        for name, model in zip(names, models, strict=True):
+            shutil.copytree(model.folder, folder / name, dirs_exist_ok=True)
+        seen = {
+            split: sorted({key for one in models for key in one.description["seen"][split]})
+            for split in ("Train", "Val")
+        }
+        checksum = digest([model.description["weights_sha256"] for model in models])
+        own = {"members": names, "weights_sha256": checksum, "calibration": calibration, "seen": seen}
+        write_json(folder / DESCRIPTION_FILE, models[0].description | own)
+        return cls.open(folder)
 
     @classmethod
     def open(cls, folder: Path) -> "SavedModel":
@@ -56,28 +96,54 @@ class SavedModel:
         check_format_version(folder / DESCRIPTION_FILE, description, FORMAT_VERSION)
         return cls(folder, description)
 
+    @property
+    def calibration(self) -> dict[str, Any]:
+        return self.description["calibration"]
+
+    @property
+    def members(self) -> list["SavedModel"]:
+        return [self.open(self.folder / Path(name).name) for name in self.description.get("members", [])] or [self]
+
     def plan(self, plan_type: type[KindPlan]) -> KindPlan:
         if self.description["kind"] != plan_type.kind:
             cause = f"It holds a {self.description['kind']} model."
             raise FileError(self.folder, cause, f"Give the folder of a {plan_type.kind} model.")
         return plan_type.from_json(self.description["plan"])
 
+    def recipe(self, config: ModelConfigBase) -> object:
+        """All that a prediction depends on besides its input."""
+        settings = config.as_json(include=set(config.prediction_fields))
+        return self.description["weights_sha256"], self.calibration, settings, choose_dtype(config), version("voxsight")
+
+    def load(self, config: ModelConfigBase) -> list[Member]:
+        members = []
+        for saved in self.members:
+            own = config.unplanned_copy()
+            own.adopt(saved.plan(config.pipeline.plan_type))
+            network = own.create_model()
+            try:
+                network.load_state_dict(saved.weights())
+            except RuntimeError as error:
+                fix = f"Use the create_model of {self.description['model_name']}, as it was in training."
+                raise FileError(saved.folder, f"The weights do not fit the network. {error}", fix) from error
+            members.append(Member(own, place_for_inference(network, config), saved.calibration))
+        return members
+
     def weights(self) -> dict[str, torch.Tensor]:
         path = self.folder / WEIGHTS_FILE
+        if "members" in self.description:
+            raise FileError(self.folder, "It holds an ensemble.", "Give one of its member folders.")
         if file_digest(path) != self.description["weights_sha256"]:
             raise FileError(path, f"It is not the file that {DESCRIPTION_FILE} describes.", "Copy the folder again.")
         return safetensors.torch.load_file(path)
-
-    def load_into(self, network: nn.Module) -> nn.Module:
-        network.load_state_dict(self.weights())
-        return network
 
     def transfer_to(self, network: nn.Module) -> list[str]:
         """Copy every weight that fits, for fine-tuning. Returns the names of those that start afresh."""
         own: Mapping[str, torch.Tensor] = network.state_dict()
         weights = self.weights().items()
         fitting = {name: tensor for name, tensor in weights if name in own and own[name].shape == tensor.shape}
-        if 2 * len(fitting) < len(own):
-            cause = f"Only {len(fitting)} of this network's {len(own)} weight tensors are found there."
+        share = sum(map(torch.numel, fitting.values())) / sum(map(torch.numel, own.values()))
+        if share < _LEAST_TRANSFERRED_SHARE:
+            cause = f"Only {share:.0%} of this network's weights are found there."
             raise FileError(self.folder, cause, "Use the same network, or leave its settings unset.")
         return list(network.load_state_dict(fitting, strict=False).missing_keys)

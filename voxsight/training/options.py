@@ -45,7 +45,9 @@ class RunSettings(Settings):
     random_seed: NonNegativeInt = 42
     """Seeds the weights, the sampling and the augmentation, but not the split."""
     local_weights_path: Path | None = None
-    """A model folder to fine-tune. Its structures or classes may differ from this data set's."""
+    """A model folder to fine-tune, even on other structures or classes; or, with --no-train, to test."""
+    train: bool = True
+    """--no-train only tests the model in local_weights_path."""
     dataset_csv: str = "dataset.csv"
     """The table's name within the data set's folder. It may be gzipped."""
     group_column: str | None = None
@@ -54,6 +56,19 @@ class RunSettings(Settings):
     """Where preprocessed images are kept. Unset: the user's cache folder."""
     generate_report: bool = True
     """Write report.html."""
+
+
+class EvaluationSettings(Settings):
+    """Evaluation"""
+
+    number_of_cross_validation_splits: NonNegativeInt = 0
+    """The number of folds. Their networks become one ensemble. max_time counts for each fold."""
+    cross_validation_split_index: Annotated[int, Field(ge=-1)] = -1
+    """Run only this fold, as one job of an array. -1 runs them all."""
+    breakdown_columns: list[str] | None = None
+    """Columns of the table or of splits.csv by which to break the scores down. Unset: site or institutionId."""
+    test_time_augmentation: bool = False
+    """Average the predictions for several changed copies of each image. It takes up to eight times as long."""
 
 
 class OptimizerSettings(Settings):

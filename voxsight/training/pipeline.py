@@ -1,8 +1,8 @@
 """What a model kind supplies to a run: files → checked subjects → plan → batches, and later a test."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
@@ -20,7 +20,9 @@ from voxsight.parallel.devices import DeviceProfile
 from voxsight.reports.page import Findings
 from voxsight.training.batches import LazyBatches, Stream, seed_globals
 from voxsight.training.config import ModelConfigBase
-from voxsight.training.model_folder import SavedModel
+from voxsight.training.export import Graph
+from voxsight.training.inputs import Inputs
+from voxsight.training.model_folder import Member, SavedModel
 from voxsight.training.plan import Plan
 from voxsight.training.planning import Planner
 
@@ -36,6 +38,8 @@ class CheckedDataset:
     """Per subject, a digest that changes when its data does."""
     faults: list[Fault] = field(default_factory=list)
     image_digests: dict[str, list[str]] = field(default_factory=dict)
+    record_digests: dict[str, str] = field(default_factory=dict)
+    """For a subject without images, what tells that a model has met it."""
     strata: Mapping[str, Hashable] | None = None
     subject_column: str = SUBJECT
 
@@ -69,8 +73,31 @@ class Pipeline(ABC, Generic[Config, KindPlan]):
         """Each validation subject once."""
 
     @abstractmethod
-    def test(self, model: SavedModel, folder: Path) -> Findings:
-        """Predict and score the test split with a saved model, writing into `folder`."""
+    def score(self, source: SavedModel | Path, about: pd.DataFrame, folder: Path) -> Findings:
+        """Score a saved model, or a folder of predictions, on the subjects that index `about`. Write into `folder`."""
+
+    def pool(self, model: SavedModel, folders: Sequence[Path], about: pd.DataFrame, folder: Path) -> Findings:
+        """Score the results that the folds of a cross-validation left in `folders`, taken together."""
+        raise UserError("This model kind cannot pool folds.")
+
+    def predict(self, model: SavedModel, inputs: Inputs, folder: Path) -> tuple[pd.DataFrame, list[Fault]]:
+        """Write a result for each good input. Returns their table, and the faults of the others."""
+        raise UserError("This model kind cannot predict.")
+
+    def export_graph(self, member: Member, calibration: dict[str, Any]) -> Graph:
+        raise UserError("This model kind cannot be exported.")
+
+    def describe_subjects(self, subjects: Sequence[str]) -> dict[str, object]:
+        """Rows of the report's table of the data."""
+        return {}
+
+    def describe_method(self, model: SavedModel) -> str:
+        """This kind's sentences in the report's methods paragraph."""
+        return ""
+
+    def combine(self, calibrations: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        """An ensemble's calibration from its members': the most common value of each entry."""
+        return {name: max(values := [one[name] for one in calibrations], key=values.count) for name in calibrations[0]}
 
     def preprocess(self) -> None:
         """Do any slow preparation of the batches now, so that it is not charged to the training time."""
@@ -126,6 +153,47 @@ class Pipeline(ABC, Generic[Config, KindPlan]):
 
     @cached_property
     def splits(self) -> DatasetSplits:
+        """The run's split. A fold's held-out part is its test split, and it validates on a share of the rest."""
+        if self.config.cross_validation_split_index < 0:
+            return self._whole_splits
+        fold, dataset = self.folds[self.config.cross_validation_split_index], self.dataset
+        inner = DatasetSplits.from_proportions(
+            fold.train,
+            0.875,
+            0,
+            0.125,
+            subject_column=dataset.subject_column,
+            group_column=fold.group_column,
+            strata=dataset.strata,
+        )
+        return DatasetSplits(inner.train, inner.val, fold.val, dataset.subject_column)
+
+    @cached_property
+    def folds(self) -> list[DatasetSplits]:
+        count = self.config.number_of_cross_validation_splits
+        return replace(self._whole_splits, group_column=GROUP).get_k_fold_cross_validation_splits(
+            count, strata=self.dataset.strata
+        )
+
+    def in_scope(self, subjects: Iterable[str]) -> set[str]:
+        """Those that must be read: all of them, except that an evaluation needs only its test split."""
+        if self.config.train or self.config.has_custom_splits or self.fixed_split is None:
+            return set(subjects)
+        return {subject for subject in subjects if self.fixed_split.modes.get(subject) is ModelExecutionMode.TEST}
+
+    def evaluation_subjects(self) -> list[str]:
+        if self.config.has_custom_splits:
+            subjects = self.subjects(ModelExecutionMode.TEST)
+        else:
+            present = list(self.dataset.table[self.dataset.subject_column].unique())
+            refuse([*self.dataset.faults, *(self.fixed_split.mismatches(present) if self.fixed_split else [])])
+            subjects = sorted(self.in_scope(present))
+        if not subjects:
+            raise UserError("The split has no test subjects, so there is nothing to evaluate.")
+        return subjects
+
+    @cached_property
+    def _whole_splits(self) -> DatasetSplits:
         """The split, once every subject has passed every check."""
         dataset = self.dataset
         try:

@@ -20,9 +20,6 @@ Config = TypeVar("Config", bound=ModelConfigBase)
 MetricsDict = dict[str, float]
 LossFunction = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
-# The value of the fold column outside cross-validation.
-NO_FOLD = -1
-
 
 @dataclass(kw_only=True)
 class TrainValidateParameters:
@@ -145,7 +142,14 @@ class ModelTrainingStepsBase(ABC, Generic[Config]):
             extras["gradient_norm"] = float(norms.mean())
         if params.save_metrics and (loggers := params.dataframe_loggers):
             logger = loggers.train_epoch_metrics if self.in_training_mode else loggers.val_epoch_metrics
-            logger.add_record({**metrics, "epoch": params.epoch, "cross_validation_split_index": NO_FOLD, **extras})
+            logger.add_record(
+                {
+                    **metrics,
+                    "epoch": params.epoch,
+                    "cross_validation_split_index": self.model_config.cross_validation_split_index,
+                    **extras,
+                }
+            )
         if params.save_metrics and (writer := self.summary_writer):
             for name, value in (metrics | extras).items():
                 writer.add_scalar(name, value, params.epoch)

@@ -1,0 +1,116 @@
+"""The commands besides training. Each parses its flags first, and only then loads what is slow."""
+
+import argparse
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from voxsight import configs
+from voxsight.app.discovery import available_configs, create_config, find_config
+from voxsight.app.flags import Parser, add_field_flags, add_model_flags
+from voxsight.errors import UserError
+from voxsight.settings import parse_boolean
+from voxsight.training.config import ModelConfigBase
+
+_KINDS = (configs.Segmentation, configs.Sequence)
+
+
+def list_models(arguments: Sequence[str]) -> None:
+    parser = _parser("models", "", "List the models.")
+    add_model_flags(parser, None)
+    flags = parser.parse_all(arguments)
+    found = available_configs(flags["model_configs_namespace"], flags["extra_code_directory"])
+    for name, classes in sorted(found.items()):
+        summary = (next(iter(classes)).__doc__ or "").strip().partition("\n")[0]
+        print(f"{name:16} {summary}")
+
+
+def predict(arguments: Sequence[str]) -> None:
+    parser = _model_parser("predict", "--model_folder=DIR --output_to=DIR INPUT...", "Predict with a trained model.")
+    parser.add_argument("inputs", nargs="*", metavar="INPUT", help="An image, a folder of images, or a table.")
+    parser.add_argument("--image_files", metavar="A,B", help="The channels of one subject, in order.")
+    parser.add_argument("--data_folder", metavar="DIR", type=Path, help="The folder of --image_files.")
+    parser.add_argument("--use_gpu", metavar="BOOL", help="False keeps to the CPU.")
+    _add_settings(parser, lambda kind: kind.prediction_fields)
+    flags = _parse(parser, arguments, "model_folder", "output_to")
+    folder, names = flags.pop("data_folder"), flags.pop("image_files")
+    if folder and not names:
+        names = "test.nii.gz"
+    if (use_gpu := flags.pop("use_gpu")) and not parse_boolean("use_gpu", use_gpu):
+        flags["max_num_gpus"] = 0
+    image_files = [(folder or Path()) / name.strip() for name in names.split(",")] if names else []
+
+    from voxsight.app import deployment
+
+    deployment.predict(image_files=image_files, **flags)
+
+
+def evaluate(arguments: Sequence[str]) -> None:
+    usage = "--model_folder=DIR|--predictions=DIR --local_dataset=DIR --output_to=DIR"
+    parser = _model_parser("evaluate", usage, "Score a model, or any tool's label maps, against a data set.")
+    parser.add_argument(
+        "--predictions", metavar="DIR", help="Label maps: SUBJECT.nii.gz or SUBJECT/segmentation.nii.gz."
+    )
+    _add_settings(parser, lambda kind: (*kind.prediction_fields, *kind.evaluation_fields))
+    flags = _parse(parser, arguments, "local_dataset", "output_to")
+
+    from voxsight.app import deployment
+
+    deployment.evaluate(**flags)
+
+
+def export(arguments: Sequence[str]) -> None:
+    parser = _model_parser(
+        "export", "--model_folder=DIR --output_to=DIR", "Write a model as ONNX, checked against torch."
+    )
+    flags = _parse(parser, arguments, "model_folder", "output_to")
+
+    from voxsight.app import deployment
+
+    deployment.export(**flags)
+
+
+def compare(arguments: Sequence[str]) -> None:
+    parser = _parser(
+        "compare", "A B [--output_to=DIR]", "Compare two runs or evaluations on the subjects that they share."
+    )
+    parser.add_argument("first", metavar="A", help="A run's folder, or the output folder of `evaluate`.")
+    parser.add_argument("second", metavar="B", help="Another.")
+    parser.add_argument("--output_to", metavar="DIR", help="Also write the tables and a page here.")
+    flags = parser.parse_all(arguments)
+
+    from voxsight.app import comparison
+
+    comparison.compare(**flags)
+
+
+COMMANDS = {"predict": predict, "evaluate": evaluate, "compare": compare, "export": export, "models": list_models}
+
+
+def _parser(command: str, usage: str, description: str) -> Parser:
+    parser = Parser(usage=f"voxsight {command} {usage}", description=description)
+    parser.add_argument("-h", "--help", action="help", help="Show this help.")
+    return parser
+
+
+def _model_parser(command: str, usage: str, description: str) -> Parser:
+    parser = _parser(command, usage, description)
+    parser.add_argument("--model_folder", metavar="DIR", help="The final_model folder of a run.")
+    parser.add_argument("--output_to", metavar="DIR", help="The folder to write into.")
+    add_model_flags(parser, "Only for a custom network: its config class, as NAME or FILE.py:CLASS.")
+    return parser
+
+
+def _add_settings(parser: argparse.ArgumentParser, fields_of: Callable[[type[ModelConfigBase]], Iterable[str]]) -> None:
+    added: set[str] = set()
+    for kind in _KINDS:
+        add_field_flags(parser, kind, only=set(fields_of(kind)) - added)
+        added.update(fields_of(kind))
+
+
+def _parse(parser: Parser, arguments: Sequence[str], *required: str) -> dict[str, Any]:
+    flags = parser.parse_all(arguments)
+    if missing := [f"--{name}" for name in required if not flags.get(name)]:
+        raise UserError(f"Add {' and '.join(missing)}. See --help.")
+    where = [flags.pop(name) for name in ("model", "model_configs_namespace", "extra_code_directory")]
+    return flags | {"config": create_config(find_config(*where)) if where[0] else None}

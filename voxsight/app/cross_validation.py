@@ -1,0 +1,101 @@
+"""Cross-validation: an ordinary run for each fold, then their pooled results and one ensemble.
+
+A fold's held-out subjects are its test split. It picks its epoch and calibration on a share of its own training
+subjects, so the pooled scores are not flattered by that choice.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from filelock import FileLock
+
+from voxsight.app.resuming import data_of, settings_of
+from voxsight.app.run_folder import Run
+from voxsight.app.run_report import split_subjects, write_report
+from voxsight.app.training_run import carry_out, check_and_plan, record_findings, record_start, resume_training
+from voxsight.data.splits import TEST
+from voxsight.reports.page import Findings
+from voxsight.reports.plots import report_style
+from voxsight.terminal import say
+from voxsight.training.config import ModelConfigBase
+from voxsight.training.evaluation import describe, evaluate_subjects, pool_folds
+from voxsight.training.model_folder import SavedModel
+from voxsight.training.monitoring import finite_or_none
+
+
+def find_or_create(config: ModelConfigBase) -> Run:
+    """The jobs of an array, which each ask for one fold, meet in the newest unfinished run with their settings."""
+    whole = _whole(config)
+    describe(whole.pipeline, whole.pipeline.subjects(TEST))
+    whole.pipeline.folds  # noqa: B018
+    parent, name = config.output_to.expanduser(), type(config).__name__
+    if config.cross_validation_split_index < 0:
+        record_start(run := Run.create(parent, name), whole)
+        return run
+    parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(parent / ".lock"):
+        for run in (Run(path.parent) for path in sorted(parent.glob(f"*_{name}/run.json"), reverse=True)):
+            is_same = run.read("config")["settings"] == settings_of(whole) and run.read("data")["subjects"] == data_of(
+                whole
+            )
+            if is_same and not run.is_finished:
+                return run
+        record_start(run := Run.create(parent, name), whole)
+    return run
+
+
+def carry_on(run: Run, config: ModelConfigBase, changes: Mapping[str, Any]) -> None:
+    """Run the config's fold, or all that are not done. Whoever ends the last one writes the results."""
+    count, index = config.number_of_cross_validation_splits, config.cross_validation_split_index
+    folds = [Run(run.folder / str(number)) for number in range(count)]
+    for number in range(count) if index < 0 else [index]:
+        fold, own = folds[number], config.changed(cross_validation_split_index=number)
+        say(f"Fold {number} of 0 to {count - 1}")
+        fold.folder.mkdir(exist_ok=True)
+        with fold.locked():
+            if not fold.has_started:
+                started = check_and_plan(own)
+                record_start(fold, own)
+                carry_out(fold, own, started)
+            elif not fold.is_finished or changes.keys() & {"num_epochs", "max_time"}:
+                resume_training(fold, own, changes)
+    with FileLock(run.folder / ".lock"):
+        if waiting := [fold.folder.name for fold in folds if not fold.is_finished]:
+            say(f"The results follow once these folds are done: {', '.join(waiting)}.")
+        else:
+            _conclude(run, _whole(config), folds)
+
+
+def _whole(config: ModelConfigBase) -> ModelConfigBase:
+    return config.changed(cross_validation_split_index=-1)
+
+
+def _conclude(run: Run, config: ModelConfigBase, folds: list[Run]) -> None:
+    pipeline, models = config.pipeline, [SavedModel.open(fold.model_folder) for fold in folds]
+    subjects = split_subjects(config)
+    config.adopt(models[0].plan(pipeline.plan_type))
+    model = SavedModel.write_ensemble(run.model_folder, models, pipeline.combine([one.calibration for one in models]))
+    with report_style():
+        pooled = pool_folds(pipeline, model, [fold.test_folder for fold in folds], run.pooled_folder)
+        tested = Findings("")
+        if pipeline.subjects(TEST):
+            tested = evaluate_subjects(pipeline, model, pipeline.subjects(TEST), run.test_folder)
+        parts = {"Out of fold": pooled, "Ensemble on the test split": tested}
+        findings = Findings(
+            ". ".join(f"{name}: {part.headline}" for name, part in parts.items() if part.headline),
+            tested.scores,
+            [
+                replace(section, title=f"{name}: {section.title}")
+                for name, part in parts.items()
+                for section in part.sections
+            ],
+        )
+        subtitle = f"{run.folder.name} · {len(folds)} folds, each with its own report and curves"
+        write_report(
+            run.report, config, findings, title=type(config).__name__, subtitle=subtitle, splits=subjects, model=model
+        )
+    record_findings(
+        run, findings, out_of_fold_scores={name: finite_or_none(value) for name, value in pooled.scores.items()}
+    )
+    say(f"{findings.headline}.\nEnsemble: {run.model_folder}")

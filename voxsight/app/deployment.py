@@ -1,0 +1,136 @@
+"""Using a model folder: predict, evaluate and export."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from voxsight import configs
+from voxsight.app.run_folder import require_outside
+from voxsight.errors import UserError, refuse
+from voxsight.files import write_json
+from voxsight.parallel.devices import prepare_process
+from voxsight.reports.page import Findings
+from voxsight.terminal import say, warn
+from voxsight.training.config import ModelConfigBase
+from voxsight.training.export import write_onnx
+from voxsight.training.inputs import Inputs
+from voxsight.training.model_folder import SavedModel
+
+PathLike = str | os.PathLike[str]
+
+_CONFIG_OF_KIND = {"segmentation": configs.Segmentation, "scalar": configs.Classification, "sequence": configs.Sequence}
+
+
+def predict(
+    model_folder: PathLike,
+    inputs: PathLike | Sequence[PathLike],
+    output_to: PathLike,
+    *,
+    image_files: Sequence[PathLike] = (),
+    config: ModelConfigBase | None = None,
+    **settings: Any,
+) -> pd.DataFrame:
+    """Predict for images, folders or a table, and return the table of results.
+
+    `image_files` are the channels of one more subject. `config` is needed only for a custom network.
+    If some inputs are bad, the rest are done first, and then a `DatasetError` lists the bad ones.
+    """
+    prepare_process()
+    model, folder = SavedModel.open(Path(model_folder)), _path(output_to)
+    paths = [_path(inputs)] if isinstance(inputs, str | os.PathLike) else list(map(_path, inputs))
+    require_outside(folder, "output_to", *paths, model.folder)
+    pipeline = config_for(model, config, settings).pipeline
+    table, faults = pipeline.predict(model, Inputs.find(paths, list(map(_path, image_files))), folder)
+    for warning in pipeline.warnings:
+        warn(warning)
+    say(f"Results: {folder}")
+    refuse(faults)
+    return table
+
+
+def evaluate(
+    *,
+    local_dataset: PathLike,
+    output_to: PathLike,
+    model_folder: PathLike | None = None,
+    predictions: PathLike | None = None,
+    config: ModelConfigBase | None = None,
+    **settings: Any,
+) -> Findings:
+    """Score a model, or any tool's label maps, on the test subjects of splits.csv, or on all without that file."""
+    source: SavedModel | Path
+    if model_folder is not None and predictions is None:
+        source = SavedModel.open(Path(model_folder))
+        shipped = getattr(configs, source.description["model_name"], None)
+        is_archive = _path(local_dataset).suffix == ".npz"
+        config = config_for(source, config or (shipped() if shipped and is_archive else None), settings)
+    elif predictions is not None and model_folder is None:
+        source, config = _path(predictions), (config or configs.Segmentation()).changed(**settings)
+    else:
+        raise UserError("Give either --model_folder or --predictions.")
+    config.local_dataset = _path(local_dataset)
+    require_outside(_path(output_to), "output_to", config.local_dataset)
+    return evaluate_into(config, source, _path(output_to), _path(output_to) / "report.html")
+
+
+def evaluate_into(config: ModelConfigBase, source: SavedModel | Path, folder: Path, report: Path) -> Findings:
+    from voxsight.app.run_report import write_report  # Plots are slow to load, and `predict` draws none.
+    from voxsight.reports.plots import report_style
+    from voxsight.training.evaluation import evaluate_subjects
+
+    prepare_process()
+    config.train = False
+    subjects = config.pipeline.evaluation_subjects()
+    for warning in config.pipeline.warnings:
+        warn(warning)
+    with report_style():
+        findings = evaluate_subjects(config.pipeline, source, subjects, folder)
+        model = source if isinstance(source, SavedModel) else None
+        title = model.description["model_name"] if model else "Label maps"
+        write_report(
+            report, config, findings, title=title, subtitle="Evaluation", splits={"Evaluated": subjects}, model=model
+        )
+    say(f"{findings.headline}.\nResults: {folder}")
+    return findings
+
+
+def export(model_folder: PathLike, output_to: PathLike, *, config: ModelConfigBase | None = None) -> Path:
+    """Write each network as ONNX, and what to do before and after it as export.json. Returns that file's path."""
+    model, folder = SavedModel.open(Path(model_folder)), _path(output_to)
+    members = model.load(config_for(model, config, {"max_num_gpus": 0, "precision": "fp32"}))
+    networks = []
+    for number, member in enumerate(members):
+        graph = member.config.pipeline.export_graph(member, model.calibration)
+        networks.append(write_onnx(graph, folder / ("model.onnx" if len(members) == 1 else f"member_{number}.onnx")))
+    write_json(folder / "export.json", {"format_version": 1, "kind": model.description["kind"], "networks": networks})
+    largest = max(network["largest_difference_from_torch"] for network in networks)
+    say(f"Exported to {folder}. In onnxruntime, the logits are within {largest:.1e} of torch's.")
+    return folder / "export.json"
+
+
+def config_for(model: SavedModel, config: ModelConfigBase | None, settings: dict[str, Any]) -> ModelConfigBase:
+    """A config with the model's own settings and plan, and these changes to how it is used."""
+    description = model.description
+    if config is None:
+        if description["custom_network"] or description["kind"] not in _CONFIG_OF_KIND:
+            # Never imported on the folder's word: a model from a stranger must not run code.
+            name = description["model_name"]
+            raise UserError(f"This model has its own network. Name the class that builds it: --model=FILE.py:{name}.")
+        config = _CONFIG_OF_KIND[description["kind"]]()
+    if config.has_custom_network and not description["custom_network"]:
+        raise UserError(
+            f"This model was not trained with the create_model of {type(config).__name__}. Leave out --model."
+        )
+    config = config.restored(
+        {name: value for name, value in description["settings"].items() if name in type(config).model_fields}
+    )
+    config = config.changed(**settings | {"train": False, "cross_validation_split_index": -1})
+    config.adopt(model.plan(config.unplanned_copy().pipeline.plan_type))
+    return config
+
+
+def _path(path: PathLike) -> Path:
+    return Path(path).expanduser()

@@ -1,0 +1,128 @@
+"""From subjects to calibrated outputs with a saved model. Testing, evaluation and prediction all come through here.
+
+Axes: B batch, N subjects, P positions, O outputs.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import nn
+
+from voxsight.data.workers import one_ahead
+from voxsight.errors import Fault, FileError
+from voxsight.imaging.geometry import Volume
+from voxsight.parallel.devices import choose_device
+from voxsight.scalar.batches import Batcher
+from voxsight.scalar.config import ScalarModelBase
+from voxsight.scalar.dataset import Cases
+from voxsight.scalar.explanation import grad_cam
+from voxsight.scalar.images import Files, ImageReader, PreparedImages, require_like_training
+from voxsight.scalar.inference import Calibration, posteriors
+from voxsight.scalar.items import get_scalar_model_inputs_and_labels
+from voxsight.scalar.metrics import Outcome
+from voxsight.training.model_folder import Member
+from voxsight.training.steps import TrainValidateParameters
+
+_AUGMENTED_VIEWS = 8
+_VOXELS_PER_BATCH, _MOST_SUBJECTS_PER_BATCH = 2**22, 256
+
+# Subjects, with the images of their visits.
+Chunk = tuple[np.ndarray, dict[Files, list[Volume]]]
+
+
+def logits_of(config: ScalarModelBase, network: nn.Module, sample: dict[str, Any]) -> torch.Tensor:
+    """(B, P, O), in float32."""
+    steps = config.pipeline.steps_type(config, TrainValidateParameters(model=network, in_training_mode=False))
+    logits = steps.logits_for(get_scalar_model_inputs_and_labels(config, network, sample))
+    return logits.float().reshape(len(logits), -1, logits.shape[-1])
+
+
+@dataclass
+class Predictor:
+    members: Sequence[Member]
+    cases: Cases
+    read_images: ImageReader
+    folder: Path
+    faults: list[Fault] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.configs = [cast(ScalarModelBase, member.config) for member in self.members]
+        self.plan = self.configs[0].plan
+        self.shape = (*self.cases.target_visits_NP.shape, len(self.plan.output_names))
+        self.batchers: list[Batcher] = [
+            config.pipeline.batcher_type(
+                config.plan, self.cases, np.full(self.shape, np.nan), None, choose_device(config)
+            )
+            for config in self.configs
+        ]
+
+    @torch.no_grad()
+    def outputs(self, indices: np.ndarray) -> np.ndarray:
+        """(N, P, O). NaN at a position without a visit, and for a subject with a bad file, which adds to `faults`."""
+        outputs_NPO = np.full(self.shape, np.nan)
+        for chunk, volumes in one_ahead(self._read, self._chunks(indices)):
+            if len(chunk):
+                outputs_NPO[chunk] = np.mean(
+                    [self._member_outputs(n, chunk, volumes) for n in range(len(self.members))], 0
+                )
+        outputs_NPO[self.cases.target_visits_NP < 0] = np.nan
+        return outputs_NPO[indices]
+
+    def explain(self, subject: str, outcome: Outcome, column: int, sign: int) -> tuple[np.ndarray, np.ndarray] | None:
+        """The subject's last image, and the first member's Grad-CAM on it."""
+        chunk, volumes = self._read(self.cases.indices([subject]))
+        if not volumes:
+            return None
+        config, network, sample = self.configs[0], self.members[0].network, self._batcher(0, volumes).batch(chunk)
+        position = self.plan.position_names.index(outcome.position)
+        first = next(part.start for target, part in self.plan.target_slices() if target.column == outcome.target.column)
+        image_ZYX = [image for image in sample["images"].flatten(0, -5)[:, 0].cpu().numpy() if image.any()][-1]
+        heat = grad_cam(
+            network, lambda: sign * logits_of(config, network, sample)[0, position, first + column], image_ZYX.shape
+        )
+        return None if heat is None else (image_ZYX, heat)
+
+    def _chunks(self, indices: np.ndarray) -> Iterator[np.ndarray]:
+        images = max((len(self.cases.files_of(index)) for index in indices), default=0)
+        voxels = images * int(np.prod(self.plan.image_size or 0))
+        # The files are held as they were read, which may be far larger than what the network sees.
+        size = int(
+            np.clip(
+                _VOXELS_PER_BATCH // max(voxels, images * self.plan.usual_file_voxels // 8, 1),
+                1,
+                _MOST_SUBJECTS_PER_BATCH,
+            )
+        )
+        return (indices[start : start + size] for start in range(0, len(indices), size))
+
+    def _read(self, indices: np.ndarray) -> Chunk:
+        good, volumes = [], {}
+        for index in indices:
+            try:
+                for files in self.cases.files_of(index):
+                    volumes[files] = require_like_training(self.read_images(files), self.plan, self.folder / files[0])
+                good.append(index)
+            except FileError as error:
+                self.faults.append(Fault.from_error(self.cases.subjects[index], error))
+        return np.array(good, int), volumes
+
+    def _batcher(self, number: int, volumes: dict[Files, list[Volume]]) -> Batcher:
+        batcher = self.batchers[number]
+        batcher.images = PreparedImages(batcher.plan, volumes) if batcher.plan.image_format else None
+        return batcher
+
+    def _member_outputs(self, number: int, chunk: np.ndarray, volumes: dict[Files, list[Volume]]) -> np.ndarray:
+        config, member, batcher = self.configs[number], self.members[number], self._batcher(number, volumes)
+        logits_BPO = logits_of(config, member.network, batcher.batch(chunk))
+        if config.test_time_augmentation and volumes:
+            for row, index in enumerate(chunk):
+                # The same draws for every subject, so that its neighbours in the batch change nothing.
+                views = batcher.batch(np.full(_AUGMENTED_VIEWS - 1, index), image_rng=np.random.default_rng(0))
+                logits_BPO[row] = (logits_BPO[row] + logits_of(config, member.network, views).sum(0)) / _AUGMENTED_VIEWS
+        return posteriors(
+            config.plan, logits_BPO.cpu().double(), Calibration(**member.calibration).temperatures
+        ).numpy()

@@ -1,0 +1,67 @@
+"""Choosing the post-processing on validation subjects."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from voxsight.segmentation.inference import Prediction, Segmenter
+from voxsight.segmentation.plan import Labels
+from voxsight.segmentation.postprocessing import PostProcessing, main_piece, without_holes
+from voxsight.segmentation.subjects import Scan
+
+_BLUR_WORKING_VOXELS = 0.7
+# Smaller changes in Dice are noise.
+_WORTHWHILE_GAIN = 0.002
+_FEWEST_SUBJECTS = 3
+
+
+def choose_post_processing(segmenter: Segmenter, subjects: Iterable[tuple[Scan, np.ndarray]]) -> PostProcessing:
+    """A step is taken if it helps on average and harms few subjects.
+
+    An organ that is one piece throughout the training labels keeps only its main piece, unless that does harm:
+    stray blobs are too rare for a handful of validation subjects to show.
+    """
+    plan = segmenter.plan
+    blur = tuple(round(_BLUR_WORKING_VOXELS * min(plan.working_spacing), 2) for _ in range(3))
+    smoothed = replace(segmenter, post_processing=PostProcessing.model_validate({"posterior_smoothing_mm": blur}))
+    rows = []
+    for scan, truth_ZYX in subjects:
+        plain, blurred = (_scores(one(scan), truth_ZYX, plan.labels) for one in (segmenter, smoothed))
+        rows += [{"structure": name, **plain[name], "smooth": blurred.get(name, {}).get("plain")} for name in plain]
+    scores = pd.DataFrame(rows, columns=["structure", "plain", "main", "filled", "smooth"]).set_index("structure")
+    gains = scores.astype(float).sub(scores["plain"].astype(float), axis="index")
+
+    def helps(gain: pd.Series) -> bool:
+        is_harmless = (gain < -_WORTHWHILE_GAIN).mean() <= 0.2
+        return bool(gain.count() >= _FEWEST_SUBJECTS and gain.mean() > _WORTHWHILE_GAIN and is_harmless)
+
+    by_structure = {name: gains[gains.index == name] for name in plan.labels.structures}
+    return PostProcessing(
+        posterior_smoothing_mm=(
+            smoothed if helps(gains["smooth"]) else segmenter
+        ).post_processing.posterior_smoothing_mm,
+        main_piece={
+            name: 1.0 for name in plan.one_piece_structures if not by_structure[name]["main"].mean() < -_WORTHWHILE_GAIN
+        },
+        fill_holes=[name for name, gain in by_structure.items() if helps(gain["filled"])],
+    )
+
+
+def _scores(prediction: Prediction, truth_ZYX: np.ndarray, labels: Labels) -> dict[str, dict[str, float]]:
+    scores = {}
+    for name, box in labels.boxes(prediction.classes_ZYX, truth_ZYX).items():
+        classes_ZYX, counted_ZYX = prediction.classes_ZYX[box], truth_ZYX[box] < labels.class_count
+        ours_ZYX, true_ZYX = labels.mask_of(name, classes_ZYX), labels.mask_of(name, truth_ZYX[box])
+        masks = {
+            "plain": ours_ZYX,
+            "main": main_piece(ours_ZYX, prediction.confidence_ZYX[box]),
+            "filled": ours_ZYX | (without_holes(ours_ZYX, truth_ZYX.shape) & (classes_ZYX == 0)),
+        }
+        true = np.count_nonzero(true_ZYX)
+        scores[name] = {
+            step: 2 * np.count_nonzero(mask & true_ZYX) / (np.count_nonzero(mask & counted_ZYX) + true or 1)
+            for step, mask in masks.items()
+        }
+    return scores

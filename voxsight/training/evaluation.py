@@ -1,0 +1,85 @@
+"""What evaluation means for every model kind: who is scored, and whether the model has met them before."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from voxsight.data.splits import GROUP, TRAIN, VAL
+from voxsight.data.tables import SUBJECT, name_some, read_table, write_table
+from voxsight.errors import UserError, did_you_mean
+from voxsight.reports.breakdown import SEEN_IN, SUBJECTS_FILE
+from voxsight.reports.page import Findings
+from voxsight.terminal import warn
+from voxsight.training.model_folder import SavedModel
+from voxsight.training.pipeline import Pipeline
+
+_USUAL_BREAKDOWNS = ("institutionId", "site")
+_KEY_LENGTH, _MOST_VALUES = 16, 50
+
+
+def seen_keys(pipeline: Pipeline[Any, Any]) -> dict[str, list[str]]:
+    """One-way digests of what a model learned from, for its folder."""
+    return {
+        mode.value: sorted({key for subject in pipeline.subjects(mode) for key in _keys(pipeline, subject)})
+        for mode in (TRAIN, VAL)
+    }
+
+
+def evaluate_subjects(
+    pipeline: Pipeline[Any, Any], source: SavedModel | Path, subjects: Sequence[str], folder: Path
+) -> Findings:
+    """Score a model, or a folder of predictions, and write the tables."""
+    about = describe(pipeline, subjects)
+    met = []
+    if isinstance(source, SavedModel):
+        split_of = {key: split for split in (VAL.value, TRAIN.value) for key in source.description["seen"][split]}
+        about[SEEN_IN] = [
+            min(filter(None, map(split_of.get, _keys(pipeline, one))), default="unseen") for one in subjects
+        ]
+        met = list(about.index[about[SEEN_IN] != "unseen"])
+    findings = pipeline.score(source, about, folder)
+    write_table(folder / SUBJECTS_FILE, about.reset_index())
+    if not met:
+        return findings
+    warning = (
+        f"The model was trained or validated on {name_some(met)}. Their scores are better than new patients' will be."
+    )
+    pipeline.warnings.insert(0, warning)
+    warn(warning)
+    return replace(
+        findings, headline=f"NOT A FAIR TEST, {len(met)} seen in training or validation. {findings.headline}"
+    )
+
+
+def pool_folds(pipeline: Pipeline[Any, Any], model: SavedModel, folders: Sequence[Path], folder: Path) -> Findings:
+    about = describe(pipeline, sorted(pipeline.subjects(TRAIN) + pipeline.subjects(VAL)))
+    members = (read_table(one / SUBJECTS_FILE)[SUBJECT] for one in folders)
+    about["fold"] = pd.Series({subject: str(number) for number, subjects in enumerate(members) for subject in subjects})
+    write_table(folder / SUBJECTS_FILE, about.reset_index())
+    return pipeline.pool(model, folders, about, folder)
+
+
+def describe(pipeline: Pipeline[Any, Any], subjects: Sequence[str]) -> pd.DataFrame:
+    """A row for each subject, with its group and the columns to break the scores down by."""
+    dataset, fixed, wanted = pipeline.dataset, pipeline.fixed_split, pipeline.config.breakdown_columns
+    tables = [dataset.table.set_index(dataset.subject_column), *([fixed.extra_columns] if fixed else [])]
+    columns = {name: table[name] for table in tables for name in table if name != GROUP}
+    about = pd.DataFrame({GROUP: [pipeline.groups[subject] for subject in subjects]}, pd.Index(subjects, name=SUBJECT))
+    for name in [name for name in _USUAL_BREAKDOWNS if name in columns] if wanted is None else wanted:
+        if name not in columns:
+            raise UserError(f"breakdown_columns names '{name}', which no table has.{did_you_mean(name, columns)}")
+        values = columns[name][columns[name] != ""].groupby(level=0).first().reindex(subjects).fillna("")
+        if values.nunique() <= _MOST_VALUES:
+            about[name] = values
+        elif wanted:
+            raise UserError(f"'{name}' has more than {_MOST_VALUES} values. Break down by a column of categories.")
+    return about
+
+
+def _keys(pipeline: Pipeline[Any, Any], subject: str) -> list[str]:
+    dataset = pipeline.dataset
+    keys = dataset.image_digests.get(subject) or [dataset.record_digests.get(subject, dataset.fingerprints[subject])]
+    return [key[:_KEY_LENGTH] for key in keys]
