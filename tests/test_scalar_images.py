@@ -110,7 +110,9 @@ def test_glaucoma_reads_innereyes_table(tmp_path):
 
 
 def test_grad_cam_lights_up_the_evidence():
-    network = torch.nn.Sequential(torch.nn.Conv2d(1, 1, 1, bias=False), torch.nn.AdaptiveAvgPool2d(1))
+    network = torch.nn.Sequential(
+        torch.nn.Conv2d(1, 1, 1, bias=False), torch.nn.Flatten(), torch.nn.Unflatten(1, (4, 4, 4))
+    )
     torch.nn.init.ones_(network[0].weight)
     image = torch.zeros(1, 1, 8, 8)
     image[..., 2, 5] = 3

@@ -176,6 +176,17 @@ def test_mistaken_settings(people_folder, tmp_path, fields, message):
         train(quick_table(people_folder, tmp_path, **fields))
 
 
+def test_odd_spellings_are_one_category_and_odd_numbers_are_never_categories(tmp_path):
+    table = people().replace("north", "Zürich")
+    table.loc[:40, "site"] = table["site"].replace({"Zürich": "ZU\N{COMBINING DIAERESIS}RICH", "south": "South."})
+    assert quick_table(write_table(tmp_path / "a", table), tmp_path).plan.categories == [["south", "zürich"]]
+    bracketed = people(20).assign(dose=lambda rows: "(" + rows["dose"].astype(str) + ")")
+    with pytest.raises(DatasetError, match=r"Row 2 has '\(5.25\)'"):
+        train(quick_scalar(write_table(tmp_path / "b", bracketed), tmp_path / "out", label_value_column="sick"))
+    with pytest.raises(UserError, match="summary and not a subject"):
+        train(quick_table(write_table(tmp_path / "c", table.replace("p119", "Total")), tmp_path / "out"))
+
+
 def test_numbers_as_people_type_them():
     def parsed(*cells):
         numbers, unreadable = parse_numbers(pd.Series(cells, dtype=object))

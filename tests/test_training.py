@@ -97,6 +97,14 @@ def test_any_metric_picks_the_shipped_weights_and_stops_early(
     torch.testing.assert_close(SavedModel.open(run.model_folder).weights(), scripted.weights[best], atol=0, rtol=0)
 
 
+def test_the_loss_breaks_ties_in_auroc(tmp_path):
+    data = write_table(tmp_path / "data", people().assign(sick=lambda rows: rows["site"] == "north"))
+    run = train(quick_table(data, tmp_path / "out", num_epochs=4, steps_per_epoch=20))
+    assert epochs(run, "Val")["area_under_roc_curve"].tolist() == [1] * 4
+    assert run.read("run")["best_epoch"] == 3
+    assert pd.read_csv(run.test_folder / "metrics_aggregates.csv")["area_under_roc_curve_ci_low"].isna().all()
+
+
 def test_the_rate_drops_on_a_plateau(people_folder, tmp_path, with_callbacks):
     with_callbacks(scripted := Scripted([1, 2, 2, 2, 2, 2, 3]))
     fields = {"l_rate_scheduler": "ReduceOnPlateau", "l_rate_plateau_patience": 2, "l_rate": 0.004}

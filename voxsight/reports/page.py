@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib.resources import files
@@ -60,6 +61,8 @@ def write_page(
 
 
 def _cell(value: object) -> object:
+    if isinstance(value, str):
+        return re.sub(r"(\[[-\d.e+]+,) ", "\\1\N{NO-BREAK SPACE}", value)  # An interval stays on one line.
     if not isinstance(value, float):
         return value
     if 0 < abs(value) < 0.001:

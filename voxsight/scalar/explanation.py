@@ -13,12 +13,15 @@ from voxsight.imaging.resizing import resize
 def grad_cam(model: nn.Module, score: Callable[[], torch.Tensor], shape_zyx: tuple[int, ...]) -> np.ndarray | None:
     """A map from 0 to 1 for the last image that the model encodes while it computes `score`.
 
-    It is read from the last layer that still has a spatial extent. None if there is no such layer.
+    It is read after the last convolution with a spatial extent and its activation. None if there is no such layer.
     """
     maps: list[torch.Tensor] = []
 
     def note(module: nn.Module, inputs: Any, output: Any) -> None:
-        if torch.is_tensor(output) and output.ndim >= 4 and output.requires_grad and output.shape[2:].numel() > 1:
+        if not torch.is_tensor(output) or not output.requires_grad:
+            return
+        is_map = isinstance(module, nn.Conv2d | nn.Conv3d) and output.shape[2:].numel() > 1
+        if is_map or (maps and output.shape == maps[0].shape):
             maps[:] = [output]
 
     hooks = [module.register_forward_hook(note) for module in model.modules()]

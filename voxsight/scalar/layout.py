@@ -70,7 +70,7 @@ def find_layout(
 
 def _sort_columns(table: pd.DataFrame, warnings: list[str]) -> tuple[str | None, list[str], list[str]]:
     images, numerical, categorical = [], [], []
-    for name in sorted(table):
+    for name in sorted(table, key=str.casefold):
         filled = table.loc[~is_blank(table[name]), name]
         if filled.empty:
             warnings.append(f"The column '{name}' is empty, and is not used.")

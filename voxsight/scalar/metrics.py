@@ -98,6 +98,8 @@ def with_intervals(scores: pd.DataFrame, results: Sequence[Outcome], groups: pd.
                     {"missed": (~calls & (labels == 1)).sum(), "false_positives": (calls & (labels == 0)).sum()},
                 )
                 low, high = interval(bootstrap(weighted_auroc(labels, outputs), groups[outcome.subjects]))
+                if low == high:  # Every resample of perfectly parted subjects is perfect, however few they are.
+                    low = high = math.nan
             rows.append({f"{name}_ci_low": low, f"{name}_ci_high": high, **counts})
     return scores.join(pd.DataFrame(rows, scores.index))
 

@@ -45,6 +45,8 @@ from voxsight.training.model_folder import Member, SavedModel
 from voxsight.training.pipeline import CheckedDataset, Pipeline
 from voxsight.training.planning import Planner
 
+_SUMMARY_ROWS = ("total", "totals", "grand total", "sum", "mean", "average")
+
 
 class ScalarPipeline(Pipeline[ScalarModelBase, ScalarPlan]):
     plan_type: type[ScalarPlan] = ScalarPlan
@@ -258,6 +260,8 @@ class ScalarPipeline(Pipeline[ScalarModelBase, ScalarPlan]):
 
     def _filtered(self, table: pd.DataFrame, path: Path) -> pd.DataFrame:
         require_filled(path, table, self.config.subject_column)
+        if (last := table[self.config.subject_column].iloc[-1]).casefold().rstrip(":") in _SUMMARY_ROWS:
+            raise FileError(path, f"Its last row, '{last}', is a summary and not a subject.", "Remove that row.")
         for column, value in self.config.expected_column_values or []:
             if column in table and (table := table[table[column] == value]).empty:
                 raise UserError(f"No row has '{value}' for '{column}'. Check expected_column_values.")

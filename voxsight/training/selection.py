@@ -17,6 +17,8 @@ from voxsight.training.model_folder import copy_weights
 
 _LOWER_IS_BETTER = ("loss", "cross_entropy", "mean_absolute_error", "mean_squared_error", "false_", "gradient_norm")
 _HIGHER_IS_BETTER = ("Dice", "area_under", "accuracy", "explained_variance")
+# On a small split these reach their best value long before the model does, so the loss breaks their ties.
+_COARSE = ("area_under", "accuracy")
 
 
 class BestEpoch(Callback):
@@ -31,7 +33,7 @@ class BestEpoch(Callback):
         self.epoch: int | None = None
         self.value = math.nan
         self.weights: dict[str, torch.Tensor] = {}
-        self._value_to_beat = math.nan
+        self._loss = self._value_to_beat = math.nan
         self._checks_without_gain = 0
 
     def on_train_start(self, trainer: Trainer) -> None:
@@ -50,8 +52,11 @@ class BestEpoch(Callback):
                 known = f"The metrics are {', '.join(metrics)}."
                 raise SettingsError(f"monitor={self.metric} is not logged.{did_you_mean(self.metric, metrics)} {known}")
             value = metrics[self.metric]
-            if self._gain(value, self.value) > 0:
+            loss = metrics.get("loss", math.nan)
+            wins_a_tie = value == self.value and self.metric.startswith(_COARSE) and loss < self._loss
+            if self._gain(value, self.value) > 0 or wins_a_tie:
                 self._keep(trainer, value)
+                self._loss = loss
             self._count_patience(trainer, value)
             trainer.log(self.mode, best_so_far=self.value, best_epoch=self.epoch or 0)
 
@@ -61,7 +66,7 @@ class BestEpoch(Callback):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
 
-    _SAVED = ("epoch", "value", "weights", "_value_to_beat", "_checks_without_gain")
+    _SAVED = ("epoch", "value", "weights", "_loss", "_value_to_beat", "_checks_without_gain")
 
     def _gain(self, value: float, reference: float) -> float:
         """Anything beats an undefined reference, and an undefined value beats nothing else."""
