@@ -1,22 +1,26 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALLED := .venv/installed
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
 .PHONY: run test lint
 
-run: $(INSTALLED)
+run: .venv/installed
 	$(BIN)/python runner.py --model=Prostate
 
-test: $(INSTALLED)
+test: .venv/installed-dev
 	$(BIN)/python -m pytest
 
-lint: $(INSTALLED)
+lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-$(INSTALLED): pyproject.toml constraints.txt
+.venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(INSTALL) .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(INSTALL) ".[dev,export,pretrained]"
 	touch $@

@@ -79,6 +79,12 @@ def test_seen_images_are_found_under_other_names_and_in_another_layout(trained, 
     assert findings.scores["Dice"] > 0.85
 
 
+def test_a_fine_tuned_model_remembers_what_its_source_has_seen(trained, own_blobs, tmp_path):
+    table(own_blobs, "splits").assign(split=["test"] * 2 + ["train"] * 8).to_csv(own_blobs / "splits.csv", index=False)
+    run = train(quick(own_blobs, tmp_path / "out", local_weights_path=trained.model_folder))
+    assert table(run.test_folder, "subjects")["seen_in"].tolist() == ["Train", "Train"]
+
+
 @pytest.fixture
 def others_masks(own_blobs, tmp_path):
     """All ten subjects as a test split at two sites, with the truth itself as the prediction."""

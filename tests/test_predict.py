@@ -41,6 +41,13 @@ def test_a_moved_model_reproduces_the_runs_masks_exactly(trained, blobs, tmp_pat
         assert 0.5 < table.loc[subject, "confidence"] <= 1
 
 
+def test_switches_and_files_in_any_order(trained, blobs, tmp_path):
+    first, second = (str(blobs / f"imagesTr/s{number}.nii.gz") for number in (8, 9))
+    flags = [f"--model_folder={trained.model_folder}", "--output_to", str(tmp_path), "--save_posteriors", "no"]
+    assert main(["predict", first, *flags, "--save_uncertainty", second]) == 0
+    assert len(list(tmp_path.glob("*/*.nii.gz"))) == len(list(tmp_path.glob("*/uncertainty.nii.gz"))) * 2 == 4
+
+
 def test_a_bad_file_stops_nothing_and_a_rerun_does_only_what_is_new(trained, own_blobs, tmp_path, capsys):
     images, out = own_blobs / "imagesTr", tmp_path / "out"
     (images / "s3.nii.gz").write_bytes(b"broken")

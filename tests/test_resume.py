@@ -205,6 +205,21 @@ def test_an_extended_run_that_never_improves_ships_the_earlier_best(people_folde
     assert kept == ["epoch_000000", "epoch_000004", "epoch_000005"]
 
 
+def test_more_patience_reopens_a_run_that_stopped_early(people_folder, tmp_path):
+    fields = {"num_epochs": 6, "early_stopping_patience": 1, "early_stopping_min_delta": 9}
+    run = train(quick_table(people_folder, tmp_path, **fields))
+    assert len(epochs(resume(run.folder))) == 2
+    assert len(epochs(resume(run.folder, early_stopping_patience=3))) == 4
+
+
+def test_fine_tuning_starts_from_its_source_again_if_every_checkpoint_is_lost(people_folder, tmp_path):
+    source = train(quick_table(people_folder, tmp_path, steps_per_epoch=20)).model_folder
+    whole, run = (train(quick_table(people_folder, tmp_path, local_weights_path=source)) for _ in range(2))
+    for path in (run.folder / "checkpoints").iterdir():
+        path.write_bytes(b"")
+    assert differences(whole, resume(run.folder)) == []
+
+
 def test_a_time_limit_extends_a_run_of_epochs(people_folder, tmp_path):
     run = train(quick_table(people_folder, tmp_path))
     limit = run.read("run")["seconds"]["train"] + 1

@@ -25,7 +25,7 @@ LAPTOP = DeviceProfile("cpu", 8 * 2**30, 120e9, True)
 BIG_GPU = DeviceProfile("cuda", 40 * 2**30, 80e12, True)
 
 
-def plan_for(shape, spacing, device, organ_mm=60, offset_mm=0, lowest=0, **fields):
+def plan_for(shape, spacing, device, organ_mm=60, offset_mm=0, lowest=0, time_step=None, **fields):
     half = np.minimum(organ_mm, np.multiply(shape, spacing)) / 2
     centre = np.array([0, 0, offset_mm])
     organ = ClassFacts(
@@ -47,7 +47,7 @@ def plan_for(shape, spacing, device, organ_mm=60, offset_mm=0, lowest=0, **field
     )
     catalogue = Catalogue({}, pd.DataFrame(), ["scan"], ["scan"], Labels(structures={"organ": [1]}))
     config = Segmentation(**fields)
-    return plan_segmentation(config, Planner(config, device), catalogue, [subject] * 40, [subject] * 5)
+    return plan_segmentation(config, Planner(config, device), catalogue, [subject] * 40, [subject] * 5, time_step)
 
 
 def parameters(plan):
@@ -80,6 +80,19 @@ def test_every_plan_gives_a_network_that_fits_its_patch(shape, spacing, device, 
     assert all(plan.reasons.values())
     with torch.device("meta"):
         assert UNet(1, 2, plan.levels)(torch.empty(2, 1, *plan.crop_size)).shape == (2, 2, *plan.crop_size)
+
+
+def test_a_device_that_only_convolves_fast_gets_the_plan_of_its_real_speed():
+    def time_step(size, batch):
+        return batch * size.patch_flops / 0.7 / LAPTOP.flops
+
+    scan, boastful = (
+        ((24, 160, 160), (3.6, 1.25, 1.25)),
+        DeviceProfile("cpu", LAPTOP.memory_bytes, 10 * LAPTOP.flops, True),
+    )
+    expected = plan_for(*scan, LAPTOP, max_time=60)
+    assert plan_for(*scan, boastful, max_time=60).levels != expected.levels
+    assert plan_for(*scan, boastful, time_step=time_step, max_time=60) == expected
 
 
 def test_set_fields_are_obeyed():

@@ -163,6 +163,12 @@ def test_each_optimiser_learns_with_a_momentum_schedule(people_folder, tmp_path,
     assert group.get("betas", [group.get("momentum")])[0] == pytest.approx(0.5, abs=0.01)
 
 
+def test_each_kind_trains_and_tests_in_bfloat16(any_kind, tmp_path):
+    run = train(any_kind(tmp_path, precision="bf16", steps_per_epoch=1, generate_report=False))
+    assert run.read("run")["precision"] == "bfloat16"
+    assert np.isfinite([*epochs(run)["loss"], *run.test_scores.values()]).all()
+
+
 def test_accumulated_batches_equal_one_large_batch(people_folder, tmp_path):
     class Plain(Classification):
         def create_model(self):

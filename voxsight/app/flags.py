@@ -4,12 +4,13 @@ import argparse
 import inspect
 from collections.abc import Sequence
 from enum import Enum
+from itertools import pairwise
 from typing import Any, NoReturn
 
 from pydantic.fields import FieldInfo
 
 from voxsight.errors import UserError, did_you_mean
-from voxsight.settings import Settings, field_types
+from voxsight.settings import Settings, SettingsError, field_types, parse_boolean
 
 
 class Parser(argparse.ArgumentParser):
@@ -22,7 +23,13 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message}. See --help.")
 
     def parse_all(self, arguments: Sequence[str]) -> dict[str, Any]:
-        parsed, unknown = self.parse_known_args(arguments)
+        arguments = list(arguments)
+        for place, (flag, following) in enumerate(pairwise(arguments)):
+            # A bare switch must not swallow the file name after it.
+            action = self._option_string_actions.get(flag)
+            if action and action.nargs == "?" and not _is_boolean(following):
+                arguments[place] += "=true"
+        parsed, unknown = self.parse_known_intermixed_args(arguments)
         if unknown:
             name = unknown[0].partition("=")[0]
             raise UserError(f"{name} is not a flag here.{did_you_mean(name, self._option_string_actions)} See --help.")
@@ -53,6 +60,14 @@ def add_field_flags(
             group.add_argument(
                 f"--{name}", metavar=_placeholder(field), help=_help(field).replace("%", "%%"), **options
             )
+
+
+def _is_boolean(text: str) -> bool:
+    try:
+        parse_boolean("", text)
+    except SettingsError:
+        return False
+    return True
 
 
 def _placeholder(field: FieldInfo) -> str:

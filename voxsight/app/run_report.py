@@ -8,13 +8,14 @@ from rich.table import Table
 
 from voxsight.app.run_folder import Run
 from voxsight.data.modes import ModelExecutionMode
-from voxsight.files import read_json
 from voxsight.reports.page import Findings, Section, write_page
 from voxsight.reports.plots import curves, picture
 from voxsight.reports.statistics import RESAMPLES
 from voxsight.terminal import console, format_duration, say
 from voxsight.training.config import ModelConfigBase
 from voxsight.training.model_folder import SavedModel
+from voxsight.training.selection import BestEpoch
+from voxsight.training.state import TrainingState
 
 _PLAN_COLUMNS = ["Setting", "Value", "Why"]
 
@@ -26,24 +27,24 @@ def split_subjects(config: ModelConfigBase) -> dict[str, list[str]]:
 def show_plan(run: Run, config: ModelConfigBase) -> None:
     train, val, test = map(len, split_subjects(config).values())
     say(f"Run: {run.folder}\n{train} training, {val} validation and {test} test subjects. The plan:")
+    rows = [row for row in config.plan.rows() if row[0] not in config.plan.details and row[1] != "none"]
     if not console.is_terminal:
-        say("\n".join(f"  {name}: {value} ({reason})" for name, value, reason in config.plan.rows()))
+        say("\n".join(f"  {name}: {value} ({reason})" for name, value, reason in rows))
         return
     table = Table(box=None)
     for column, style in zip(_PLAN_COLUMNS, ("bold", "", "dim"), strict=True):
         table.add_column(column, style=style, overflow="fold")
-    for row in config.plan.rows():
+    for row in rows:
         table.add_row(*row)
     console.print(table, soft_wrap=False)
 
 
-def training_section(run: Run, seconds: float) -> Section:
-    monitoring = read_json(run.folder / "monitoring.json")
-    history, best = monitoring["epochs"], monitoring["best"]
+def training_section(state: TrainingState, best: BestEpoch) -> Section:
+    history = state.history
     epochs = {split: pd.DataFrame([epoch[split] for epoch in history if split in epoch]) for split in ("Train", "Val")}
-    choice = f"had the best {best['metric']}" if best["metric"] else "was the last"
-    story = f"{len(history)} epochs in {format_duration(seconds)}. Epoch {best['epoch']} {choice}, and is the model."
-    figure = curves(epochs, list(dict.fromkeys(["loss", best["metric"] or "loss"])), best["epoch"])
+    choice = f"had the best {best.metric}" if best.metric else "was the last"
+    story = f"{len(history)} epochs in {format_duration(state.seconds)}. Epoch {best.epoch} {choice}, and is the model."
+    figure = curves(epochs, list(dict.fromkeys(["loss", best.metric or "loss"])), best.epoch or 0)
     return Section("Training", story, pictures=[picture(figure, "Learning curves")])
 
 

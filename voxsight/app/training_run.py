@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -19,6 +20,7 @@ from voxsight.app.run_report import show_plan, split_subjects, training_section,
 from voxsight.data.splits import SPLITS_FILE, TEST, TRAIN
 from voxsight.data.tables import write_table
 from voxsight.errors import TrainingError, UserError
+from voxsight.files import PARTIAL_PREFIX
 from voxsight.parallel.devices import choose_dtype, peak_memory_mb
 from voxsight.parallel.placement import ModelAndInfo, place_for_inference, unwrap, update_model_for_multiple_gpus
 from voxsight.reports.page import Findings
@@ -49,7 +51,7 @@ def check_and_plan(config: ModelConfigBase) -> float:
 def record_start(run: Run, config: ModelConfigBase) -> None:
     record_config(run, config)
     write_table(run.folder / SPLITS_FILE, config.pipeline.splits.as_table(config.pipeline.groups))
-    run.write("data", {"subjects": data_of(config)})
+    run.write("data", {"subjects": data_of(config), "seen": seen_keys(config.pipeline)})
     versions = {name: version(name) for name in ("voxsight", "torch", "numpy")} | {"python": platform.python_version()}
     # Last, because this file is what marks the folder as a run that can be resumed.
     run.write("run", {"status": "training", "versions": versions, "platform": platform.platform()})
@@ -64,13 +66,16 @@ def resume_training(run: Run, config: ModelConfigBase, changes: Mapping[str, Any
     started = time.perf_counter()
     config = restore_config(run, config, changes)
     record_config(run, config)
+    for litter in run.folder.rglob(f"{PARTIAL_PREFIX}*"):
+        litter.unlink()
     carry_out(run, config, started)
 
 
 def carry_out(run: Run, config: ModelConfigBase, started: float) -> None:
     pipeline, best = config.pipeline, BestEpoch(config)
     show_plan(run, config)
-    with _explaining_stops(run), report_style():
+    whole_run = run.folder.parent if config.cross_validation_split_index >= 0 else run.folder
+    with _explaining_stops(run, whole_run), report_style():
         run.note(status="training")
         pipeline.preprocess()
         pipeline.cache.remove_unused()
@@ -88,14 +93,14 @@ def carry_out(run: Run, config: ModelConfigBase, started: float) -> None:
             epochs=len(trainer.state.history),
             calibration=pipeline.calibrate(place_for_inference(network, config)),
             subjects={split: len(subjects[split]) for split in ("Train", "Val")},
-            seen=seen_keys(pipeline),
+            seen=run.read("data")["seen"],
         )
         findings = Findings("Not tested: the data set has no test split")
         if pipeline.subjects(TEST):
             say(f"Testing the weights of epoch {best.epoch}...")
             findings = evaluate_subjects(pipeline, model, pipeline.subjects(TEST), run.test_folder)
             findings = replace(findings, headline=f"Test: {findings.headline}")
-        curves = training_section(run, trainer.state.seconds) if config.generate_report else None
+        curves = training_section(trainer.state, best) if config.generate_report else None
         titles = {"title": type(config).__name__, "subtitle": run.folder.name}
         write_report(run.report, config, findings, **titles, splits=subjects, model=model, training=curves)
         seconds = {"prepare": prepared - started, "train": trainer.state.seconds, "test": time.perf_counter() - trained}
@@ -108,7 +113,9 @@ def carry_out(run: Run, config: ModelConfigBase, started: float) -> None:
 
 def _fit(run: Run, config: ModelConfigBase, best: BestEpoch) -> Trainer:
     checkpoints = Checkpoints(run.folder / "checkpoints", best)
-    network = _initial_network(config, is_resumed=checkpoints.exist)
+    seed_globals(config.seed, Stream.SETUP)
+    if not isinstance(network := config.create_model(), nn.Module):
+        raise UserError(f"create_model must return a torch.nn.Module, but returned {network!r}.")
     average = place_for_inference(copy.deepcopy(network), config) if config.plan.mean_teacher_alpha else None
     placed = update_model_for_multiple_gpus(ModelAndInfo(network), config, TRAIN)
     params = TrainValidateParameters(
@@ -121,7 +128,10 @@ def _fit(run: Run, config: ModelConfigBase, best: BestEpoch) -> Trainer:
     shown = [Histograms(), EpochTables(run.folder / "monitoring.json", best), TerminalProgress(best)]
     callbacks = [NonFiniteGuard(), *config.create_callbacks(), best, *shown, checkpoints]
     trainer = Trainer(config, params, create_model_training_steps, callbacks)
-    checkpoints.restore(trainer)
+    if not checkpoints.restore(trainer):
+        _initialise(config, network)
+        if average is not None:
+            unwrap(average).load_state_dict(network.state_dict())
     writers = SummaryWriters.open(run.folder / "logs", first_epoch=trainer.state.epoch + trainer.state.epoch_done)
     params.summary_writers = trainer.steps.train_val_params.summary_writers = writers
     try:
@@ -133,23 +143,16 @@ def _fit(run: Run, config: ModelConfigBase, best: BestEpoch) -> Trainer:
     return trainer
 
 
-def _initial_network(config: ModelConfigBase, *, is_resumed: bool) -> nn.Module:
-    seed_globals(config.seed, Stream.SETUP)
-    network = config.create_model()
-    if not isinstance(network, nn.Module):
-        raise UserError(f"create_model must return a torch.nn.Module, but returned {network!r}.")
-    if is_resumed:
-        return network
+def _initialise(config: ModelConfigBase, network: nn.Module) -> None:
     config.pipeline.initialise(network)
     if config.local_weights_path:
         fresh = SavedModel.open(config.local_weights_path).transfer_to(network)
         say(f"Fine-tuning {config.local_weights_path}." + (f" These start afresh: {', '.join(fresh)}." * bool(fresh)))
-    return network
 
 
 @contextmanager
-def _explaining_stops(run: Run) -> Iterator[None]:
-    go_on = f"go on with --resume={run.folder}"
+def _explaining_stops(run: Run, to_resume: Path) -> Iterator[None]:
+    go_on = f"go on with --resume={to_resume}"
     try:
         yield
     except BaseException as error:

@@ -45,7 +45,9 @@ def read_table(path: Path, required: Sequence[str] = (), optional: Sequence[str]
     _check_layout(path, header, rows)
     table = pd.DataFrame(list(rows.values()), index=list(rows), dtype=object).reindex(columns=range(len(header)))
     table = table.fillna("").set_axis(header, axis="columns")
-    return table[[name for name in header if name]].replace(f"^'(?={_FORMULA})", "", regex=True)
+    table = table[[name for name in header if name]]
+    # Undo `as_csv`. Looking at every cell takes seconds in a large table, so look at the text first.
+    return table.replace(f"^'(?={_FORMULA})", "", regex=True) if re.search(r"'[=+\-@]", text) else table
 
 
 def require_columns(path: Path, present: Iterable[str], required: Iterable[str]) -> None:

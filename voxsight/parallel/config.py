@@ -20,4 +20,8 @@ class DeviceSettings(Settings):
     precision: Precision = Precision.auto
     """The network's number type. auto takes a 16-bit type only where the device computes it natively."""
     use_mixed_precision: bool | None = None
-    """False is the same as precision=fp32. True is the same as auto."""
+    """False is the same as precision=fp32. True asks for a 16-bit type wherever one is native."""
+
+    def gains_from_16_bits(self, device_kind: str) -> bool:
+        """Whether `auto` should take a native 16-bit type for this kind of model."""
+        return True

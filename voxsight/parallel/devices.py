@@ -56,14 +56,15 @@ def choose_dtype(settings: DeviceSettings) -> torch.dtype:
                 f"use_mixed_precision={settings.use_mixed_precision}. Set only one of them."
             )
         return _DTYPES[settings.precision]
-    if settings.use_mixed_precision is False:
+    is_wanted = settings.use_mixed_precision
+    if not (settings.gains_from_16_bits(choose_device(settings).type) if is_wanted is None else is_wanted):
         return torch.float32
     if choose_device(settings).type == "cuda":
         if torch.cuda.is_bf16_supported(including_emulation=False):
             return torch.bfloat16
         return torch.float16 if torch.cuda.get_device_capability() >= (7, 0) else torch.float32
-    # Emulated bfloat16 is some 70 times slower than float32.
-    capabilities = torch.cpu.get_capabilities()
+    # Emulated bfloat16 is some 70 times slower than float32. An older torch cannot tell, and gets float32.
+    capabilities: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()
     return torch.bfloat16 if capabilities.get("avx512_bf16") else torch.float32
 
 

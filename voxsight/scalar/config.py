@@ -104,6 +104,10 @@ class ScalarModelBase(ModelConfigBase):
         if self.pretrained_encoder and self.has_custom_network:
             raise SettingsError("pretrained_encoder does nothing in a config with its own create_model.")
 
+    def gains_from_16_bits(self, device_kind: str) -> bool:
+        # On a CPU these networks are small, and three digits would put ties into probabilities.
+        return device_kind != "cpu"
+
     def is_regression(self, column: str) -> bool:
         return column in self.regression_columns or self.loss_type in (
             ScalarLoss.MeanSquaredError,

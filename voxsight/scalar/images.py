@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
@@ -14,42 +13,19 @@ from voxsight.data.cache import ArrayCache
 from voxsight.data.tables import path_in
 from voxsight.data.workers import map_in_threads
 from voxsight.errors import FileError
-from voxsight.files import digest
 from voxsight.imaging.alignment import read_mask
 from voxsight.imaging.formats import read_volume
 from voxsight.imaging.geometry import Shape, Spacing, Volume
-from voxsight.imaging.intensities import robust_mean_and_spread, sample_of, standardise, with_finite_voxels
+from voxsight.imaging.intensities import robust_mean_and_spread, standardise, with_finite_voxels
 from voxsight.imaging.resizing import resize
 from voxsight.scalar.plan import ImageFormat, ScalarPlan
 
 Files = tuple[str, ...]
 ImageReader = Callable[[Files], list[Volume]]
 
-_THUMBNAIL_SIDE = 6
-_SAMPLED_VALUES = 64
 _SHARD_BYTES = 64 * 2**20
 # Each holds an open file.
 _OPEN_SHARDS = 64
-
-
-@dataclass(frozen=True)
-class ImageFacts:
-    """The images of one visit. Geometry and thumbnail are the first one's."""
-
-    fingerprint: str
-    digest: str
-    channels: list[int]
-    shape_zyx: Shape
-    spacing_zyx: Spacing | None
-    lowest: list[float]
-    is_8_bit: bool
-    values: list[np.ndarray]
-    """Per file, a sample of each channel."""
-    thumbnail_ZYX: np.ndarray
-
-    @property
-    def form(self) -> str:
-        return form_of(self.shape_zyx, self.channels)
 
 
 def form_of(shape_zyx: Shape, channels: list[int]) -> str:
@@ -74,23 +50,6 @@ def read_visit(folder: Path, files: Files, *, has_mask: bool) -> list[Volume]:
     if has_mask:
         volumes.append(Volume(read_mask(paths[-1], grid)[None], grid))
     return [volume.in_standard_orientation() for volume in volumes]
-
-
-def survey_visit(volumes: Sequence[Volume], *, has_mask: bool) -> ImageFacts:
-    images, grid = volumes[:-1] if has_mask else volumes, volumes[0].grid
-    digests = [volume.digest() for volume in volumes]
-    first_ZYX = torch.from_numpy(images[0].voxels_CZYX[0].astype(np.float32, order="C"))
-    return ImageFacts(
-        fingerprint=digest(digests, [(volume.grid.spacing_zyx, volume.grid.is_placed) for volume in volumes]),
-        digest=digest(digests[: len(images)]),
-        channels=[len(volume.voxels_CZYX) for volume in images],
-        shape_zyx=grid.shape_zyx,
-        spacing_zyx=grid.spacing_zyx if grid.is_placed else None,
-        lowest=[float(volume.voxels_CZYX.min()) for volume in images],
-        is_8_bit=all(volume.voxels_CZYX.itemsize == 1 for volume in images),
-        values=[np.array([sample_of(one, _SAMPLED_VALUES) for one in volume.voxels_CZYX], float) for volume in images],
-        thumbnail_ZYX=resize(first_ZYX, [_THUMBNAIL_SIDE] * 3).numpy(),
-    )
 
 
 def prepare_visit(volumes: Sequence[Volume], image_format: ImageFormat, size: Shape) -> torch.Tensor:
@@ -153,21 +112,21 @@ class PreparedImages:
 class ImageStore:
     """Prepared images in memory-mapped shards, so that a hundred thousand small pictures are a few files."""
 
-    def __init__(self, cache: ArrayCache, plan: ScalarPlan, read: ImageReader, facts: dict[Files, ImageFacts]) -> None:
+    def __init__(self, cache: ArrayCache, plan: ScalarPlan, read: ImageReader, fingerprints: dict[Files, str]) -> None:
         assert plan.image_format is not None and plan.image_size is not None
         image_format, size = plan.image_format, plan.image_size
         self.shape = (plan.image_channel_count, *size)
         self._per_shard = max(_SHARD_BYTES // (2 * math.prod(self.shape)), 1)
-        self._place_of = {files: place for place, files in enumerate(facts)}
+        self._place_of = {files: place for place, files in enumerate(fingerprints)}
         recipe = plan.model_dump(mode="json", include={"image_format", "image_size"})
 
         def prepare(files: Files) -> np.ndarray:
             return prepare_visit(read(files), image_format, size).half().numpy()
 
         self._shards = []
-        for start in range(0, len(facts), self._per_shard):
-            shard = list(facts)[start : start + self._per_shard]
-            key = "scalar", recipe, [facts[files].fingerprint for files in shard]
+        for start in range(0, len(fingerprints), self._per_shard):
+            shard = list(fingerprints)[start : start + self._per_shard]
+            key = "scalar", recipe, [fingerprints[files] for files in shard]
             self._shards.append(cache.get(key, lambda: {"images": np.stack([*map_in_threads(prepare, shard)])}))  # noqa: B023
         self._open = lru_cache(_OPEN_SHARDS)(lambda number: np.asarray(self._shards[number]["images"]))
 

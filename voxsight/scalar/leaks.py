@@ -4,11 +4,24 @@ import numpy as np
 from sklearn.model_selection import KFold, cross_val_predict
 from sklearn.tree import DecisionTreeRegressor
 
+from voxsight.scalar.plan import ScalarPlan
+
 _FEWEST_SUBJECTS, _MOST_SUBJECTS = 12, 2000
 _SUSPICIOUS_SHARE = 0.95
 
 
-def gives_away(values_N: np.ndarray, labels_NO: np.ndarray) -> bool:
+def leak_warnings(plan: ScalarPlan, columns_FN: np.ndarray, labels_NO: np.ndarray) -> list[str]:
+    """`columns_FN` holds the numerical columns, and then the codes of the categorical ones."""
+    return [
+        f"'{source}' alone gives away '{target.column}'. If it would not be known at the time of prediction, the "
+        "scores mean nothing: name the inputs without it in numerical_columns and categorical_columns."
+        for source, values_N in zip([*plan.layout.numerical, *plan.layout.categorical], columns_FN, strict=True)
+        for target, part in plan.target_slices()
+        if _gives_away(values_N, labels_NO[:, part])
+    ]
+
+
+def _gives_away(values_N: np.ndarray, labels_NO: np.ndarray) -> bool:
     """Whether this column alone, blanks included, explains nearly all of the label in subjects that it has not seen."""
     known = np.flatnonzero(~np.isnan(labels_NO).any(1))
     known = np.random.default_rng(0).permutation(known)[:_MOST_SUBJECTS]

@@ -1,6 +1,5 @@
 """How a scalar run gets from a table to batches, and from a saved model to test scores."""
 
-from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property, partial
 from pathlib import Path
@@ -12,23 +11,23 @@ import torch
 from torch import nn
 
 from voxsight.data.splits import GROUP, TRAIN, VAL
-from voxsight.data.tables import name_some, path_in, read_table, require_filled
-from voxsight.data.workers import map_in_threads
+from voxsight.data.tables import name_some, read_table, require_filled
 from voxsight.errors import Fault, FileError, UserError, refuse
 from voxsight.files import digest
 from voxsight.imaging.geometry import Volume
 from voxsight.parallel.devices import choose_device
 from voxsight.reports.page import Findings
+from voxsight.scalar import description
 from voxsight.scalar.batches import Batcher
 from voxsight.scalar.config import ScalarModelBase
 from voxsight.scalar.dataset import CaseReader, Cases
 from voxsight.scalar.evaluation import conclude, pooled_outputs, write_outputs
 from voxsight.scalar.export import describe_graph, example_inputs
-from voxsight.scalar.images import Files, ImageFacts, ImageStore, read_visit, survey_visit
+from voxsight.scalar.images import Files, ImageStore, read_visit
 from voxsight.scalar.inference import fit_calibration
 from voxsight.scalar.inputs import input_table, predict_afresh
 from voxsight.scalar.layout import find_layout, named_columns
-from voxsight.scalar.leaks import gives_away
+from voxsight.scalar.leaks import leak_warnings
 from voxsight.scalar.metrics import outcomes
 from voxsight.scalar.networks import Ensemble, ScalarNetwork, scalar_inputs
 from voxsight.scalar.plan import Layout, ScalarPlan, Target
@@ -37,6 +36,7 @@ from voxsight.scalar.prediction import Predictor, logits_of
 from voxsight.scalar.pretrained import PretrainedEncoder
 from voxsight.scalar.report import Explain
 from voxsight.scalar.steps import ModelTrainingStepsForScalarModel
+from voxsight.scalar.survey import survey_images
 from voxsight.scalar.targets import encode_labels, find_target
 from voxsight.training.batches import LazyBatches, Stream, random_stream, shuffled_index
 from voxsight.training.export import Graph
@@ -96,7 +96,14 @@ class ScalarPipeline(Pipeline[ScalarModelBase, ScalarPlan]):
     def check_dataset(self) -> CheckedDataset:
         cases, faults = self.cases, list(self.cases.faults)
         self.labels_NPO = self._labels(cases, faults)
-        images = self._survey_images(faults)
+        read = partial(self.read_images, self.dataset_folder)
+        self._image_facts = survey_images(
+            cases, read, self.dataset_folder, faults, has_mask=bool(self.layout.mask_column)
+        )
+        images = {
+            subject: list(filter(None, map(self._image_facts.get, cases.files_of(index))))
+            for index, subject in enumerate(cases.subjects)
+        }
         classes = (
             np.nan_to_num(self.labels_NPO[:, -1, : len(self.targets[0].outputs)], nan=-1).tolist()
             if self.targets[0].kind != "regression"
@@ -148,14 +155,7 @@ class ScalarPipeline(Pipeline[ScalarModelBase, ScalarPlan]):
         visits = (cases.starts[indices, None] + cases.target_visits_NP[indices].clip(0)).ravel()
         labels_NO = self.labels_NPO[indices].reshape(len(visits), -1)
         columns = np.hstack([batcher.numbers_VF[visits], batcher.codes_VF[visits]]).T
-        for source, values in zip([*self.layout.numerical, *self.layout.categorical], columns, strict=True):
-            for target, part in self.plan.target_slices():
-                if gives_away(values, labels_NO[:, part]):
-                    self.warnings.append(
-                        f"'{source}' alone gives away '{target.column}'. If it would not be known at the time of "
-                        "prediction, the scores mean nothing: name the inputs without it in numerical_columns and "
-                        "categorical_columns."
-                    )
+        self.warnings += leak_warnings(self.plan, columns, labels_NO)
 
     def create_network(self) -> nn.Module:
         return Ensemble([ScalarNetwork(self.plan) for _ in range(self.plan.ensemble_size)], scalar_inputs)
@@ -169,8 +169,14 @@ class ScalarPipeline(Pipeline[ScalarModelBase, ScalarPlan]):
     def batcher(self) -> Batcher:
         plan = self.plan
         indices = self.cases.indices(self.subjects(TRAIN) + self.subjects(VAL))
-        facts = {files: self._image_facts[files] for index in indices for files in self.cases.files_of(index)}
-        images = ImageStore(self.cache, plan, partial(self.read_images, self.dataset_folder), facts) if facts else None
+        fingerprints = {
+            files: self._image_facts[files].fingerprint for index in indices for files in self.cases.files_of(index)
+        }
+        images = (
+            ImageStore(self.cache, plan, partial(self.read_images, self.dataset_folder), fingerprints)
+            if fingerprints
+            else None
+        )
         return self.batcher_type(plan, self.cases, self.labels_NPO, images, choose_device(self.config))
 
     def training_batch(self, position: int) -> dict[str, Any]:
@@ -228,35 +234,12 @@ class ScalarPipeline(Pipeline[ScalarModelBase, ScalarPlan]):
 
     def describe_subjects(self, subjects: Sequence[str]) -> dict[str, object]:
         indices = self.cases.indices(subjects)
-        labels_NO = pd.DataFrame(self.labels_NPO[indices].reshape(-1, len(self.plan.output_names)))
-        is_number = [target.kind == "regression" for target in self.targets for _ in target.outputs]
-        rows: dict[str, object] = {
-            name: f"mean {labels.mean():.4g}, SD {labels.std():.3g}"
-            if number
-            else f"{labels.sum():.0f} of {labels.count()}"
-            for name, number, (_, labels) in zip(self.plan.output_names, is_number, labels_NO.items(), strict=True)
-        }
-        if (numbers_VF := self.cases.numbers_VF[self.cases.visits(indices)]).size:
-            rows["Blank numerical cells"] = f"{np.isnan(numbers_VF).mean():.0%}"
-        return rows
+        return description.of_subjects(
+            self.plan, self.labels_NPO[indices], self.cases.numbers_VF[self.cases.visits(indices)]
+        )
 
     def describe_method(self, model: SavedModel) -> str:
-        plan, config = self.plan, self.config
-        inputs = [
-            plan.image_size and f"images of {' x '.join(map(str, plan.image_size))} voxels",
-            plan.scales and f"{len(plan.scales)} numerical columns with markers for blanks",
-            plan.categories and f"{len(plan.categories)} categorical columns",
-        ]
-        encoder = plan.encoder_config and f" on a pretrained {plan.encoder_config['model_type']} encoder"
-        network = f"{plan.ensemble_size} averaged networks" if plan.ensemble_size > 1 else "one network"
-        network = "a custom network" if model.description["custom_network"] else network + (encoder or "")
-        is_scaled = (
-            config.temperature_scaling and plan.monitor and any(one.kind != "regression" for one in plan.targets)
-        )
-        return (
-            f"{', '.join(target.column for target in plan.targets)} was predicted from "
-            f"{' and '.join(map(str, filter(None, inputs)))} by {network}."
-        ) + " Probabilities were calibrated by temperature scaling on the validation subjects." * bool(is_scaled)
+        return description.of_method(self.config, is_custom=model.description["custom_network"])
 
     def _filtered(self, table: pd.DataFrame, path: Path) -> pd.DataFrame:
         require_filled(path, table, self.config.subject_column)
@@ -286,31 +269,6 @@ class ScalarPipeline(Pipeline[ScalarModelBase, ScalarPlan]):
         labels_NPO = self.labels_NPO[self.cases.indices(about.index)]
         results = list(outcomes(self.plan, list(about.index), labels_NPO, outputs_NPO, self._thresholds(model)))
         return conclude(self.config, results, about, folder, explain)
-
-    def _survey_images(self, faults: list[Fault]) -> dict[str, list[ImageFacts]]:
-        def survey(files: Files) -> ImageFacts | FileError:
-            try:
-                return survey_visit(
-                    self.read_images(self.dataset_folder, files), has_mask=bool(self.layout.mask_column)
-                )
-            except FileError as error:
-                return error
-
-        wanted = [files for files in dict.fromkeys(self.cases.image_files) if files and all(files)]
-        results = dict(zip(wanted, map_in_threads(survey, wanted), strict=True))
-        self._image_facts = {files: facts for files, facts in results.items() if isinstance(facts, ImageFacts)}
-        usual = Counter(facts.form for facts in self._image_facts.values()).most_common(1)
-        found: dict[str, list[ImageFacts]] = {subject: [] for subject in self.cases.subjects}
-        for index, subject in enumerate(self.cases.subjects):
-            for files in filter(results.__contains__, self.cases.files_of(index)):
-                if isinstance(result := results[files], FileError):
-                    faults.append(Fault.from_error(subject, result))
-                elif result.form != usual[0][0]:
-                    cause = f"Its images are {result.form}, but most are {usual[0][0]}."
-                    faults.append(Fault(subject, path_in(self.dataset_folder, files[0]), cause, "Export all alike."))
-                else:
-                    found[subject].append(result)
-        return found
 
     def _labelled(self, subjects: Sequence[str]) -> np.ndarray:
         indices = self.cases.indices(subjects)

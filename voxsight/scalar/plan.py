@@ -64,6 +64,7 @@ class ImageFormat(BaseModel, frozen=True):
 class ScalarPlan(Plan):
     kind: ClassVar[str] = "scalar"
     network_fields: ClassVar[tuple[str, ...]] = ("image_size", "encoder_width", "ensemble_size", "encoder_config")
+    details: ClassVar[tuple[str, ...]] = ("scales", "logit_offsets", "usual_file_voxels", "encoder_config")
 
     layout: Layout
     targets: list[Target]

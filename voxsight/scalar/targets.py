@@ -40,8 +40,9 @@ def encode_labels(target: Target, cells: pd.Series, faults: list[Fault]) -> np.n
         for subject, cell in pd.concat([unreadable, cells[np.isinf(numbers)]]).items():
             faults.append(Fault(subject, None, f"Its '{target.column}' is '{cell}'.", "Write a number such as 1234.5."))
         return numbers.replace([np.inf, -np.inf], np.nan).to_numpy()[:, None]
-    # A class is written as its name, or as its place among the names.
-    places = {str(place): place for place in range(len(target.classes))}
+    # A class is written as its name, or as its place among the names unless those are numbers too.
+    are_words = not any(name.isdigit() for name in target.classes)
+    places = {str(place): place for place in range(len(target.classes)) if are_words}
     index_of = places | {canonical(name): place for place, name in enumerate(target.classes)} or _TRUTH
     rows = {}
     for cell in cells.unique():

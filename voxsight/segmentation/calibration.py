@@ -50,7 +50,7 @@ def choose_post_processing(segmenter: Segmenter, subjects: Iterable[tuple[Scan, 
 
 
 def _scores(prediction: Prediction, truth_ZYX: np.ndarray, labels: Labels) -> dict[str, dict[str, float]]:
-    scores = {}
+    scores: dict[str, dict[str, float]] = {}
     for name, box in labels.boxes(prediction.classes_ZYX, truth_ZYX).items():
         classes_ZYX, counted_ZYX = prediction.classes_ZYX[box], truth_ZYX[box] < labels.class_count
         ours_ZYX, true_ZYX = labels.mask_of(name, classes_ZYX), labels.mask_of(name, truth_ZYX[box])
@@ -61,7 +61,7 @@ def _scores(prediction: Prediction, truth_ZYX: np.ndarray, labels: Labels) -> di
         }
         true = np.count_nonzero(true_ZYX)
         scores[name] = {
-            step: 2 * np.count_nonzero(mask & true_ZYX) / (np.count_nonzero(mask & counted_ZYX) + true or 1)
+            step: float(2 * np.count_nonzero(mask & true_ZYX) / (np.count_nonzero(mask & counted_ZYX) + true or 1))
             for step, mask in masks.items()
         }
     return scores

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -19,6 +20,7 @@ from voxsight.data.workers import map_in_threads, one_ahead
 from voxsight.errors import Fault, UserError
 from voxsight.imaging.resizing import resize_nearest
 from voxsight.parallel.devices import choose_device
+from voxsight.parallel.placement import ModelAndInfo, device_of, update_model_for_multiple_gpus
 from voxsight.reports.page import Findings
 from voxsight.segmentation.calibration import choose_post_processing
 from voxsight.segmentation.config import SegmentationModelBase
@@ -26,6 +28,7 @@ from voxsight.segmentation.export import describe_graph
 from voxsight.segmentation.inference import Segmenter
 from voxsight.segmentation.inputs import find_scans
 from voxsight.segmentation.layouts import Catalogue, read_catalogue
+from voxsight.segmentation.losses import create_loss
 from voxsight.segmentation.networks import UNet
 from voxsight.segmentation.phantom import write_phantom
 from voxsight.segmentation.plan import SegmentationPlan
@@ -34,6 +37,7 @@ from voxsight.segmentation.postprocessing import PostProcessing
 from voxsight.segmentation.prediction import ResultWriter, predict_scans
 from voxsight.segmentation.preprocessing import training_arrays
 from voxsight.segmentation.sampling import draw_patch
+from voxsight.segmentation.sizing import Size
 from voxsight.segmentation.subjects import load_subject
 from voxsight.segmentation.survey import SubjectFacts, survey_subject
 from voxsight.training.batches import LazyBatches, Stream, random_stream, shuffled_index
@@ -81,7 +85,7 @@ class SegmentationPipeline(Pipeline[SegmentationModelBase, SegmentationPlan]):
         # A misspelt structure must be refused now, and not after training.
         PostProcessing().overridden_by(self.config, self.catalogue.labels)
         train, val = ([self.facts[subject] for subject in self.subjects(mode)] for mode in (TRAIN, VAL))
-        return plan_segmentation(self.config, planner, self.catalogue, train, val)
+        return plan_segmentation(self.config, planner, self.catalogue, train, val, self._time_step)
 
     def preprocess(self) -> None:
         labels = self.plan.labels
@@ -120,6 +124,10 @@ class SegmentationPipeline(Pipeline[SegmentationModelBase, SegmentationPlan]):
         if isinstance(source, Path):
             return self._evaluation(about, folder).of_label_maps(source)
         theirs, ours = self.catalogue, self.plan
+        if list(theirs.labels.structures) != ours.ground_truth_ids:
+            raise UserError(
+                f"A model is scored on its own structures, {ours.ground_truth_ids}. Leave out ground_truth_ids."
+            )
         same_classes = all(
             theirs.labels.classes_of(name) == ours.labels.classes_of(name) for name in ours.ground_truth_ids
         )
@@ -169,6 +177,19 @@ class SegmentationPipeline(Pipeline[SegmentationModelBase, SegmentationPlan]):
             f"Post-processing: {self._post_processing(model).describe()}. Scores were measured on each scan's own "
             f"grid, surface Dice with a tolerance of {config.surface_dice_tolerance_mm:g} mm."
         )
+
+    def _time_step(self, size: Size, batch: int) -> float:
+        """Seconds for the network and the loss of one step, tried on noise."""
+        channels, classes = len(self.catalogue.channel_indices), self.catalogue.labels.class_count
+        model = update_model_for_multiple_gpus(ModelAndInfo(UNet(channels, classes, size.levels)), self.config).model
+        image = torch.randn(batch, channels, *size.patch, device=device_of(model))
+        loss, labels, seconds = create_loss(self.config), (image[:, 0] > 1).long(), []
+        for _ in range(3):
+            start = time.perf_counter()
+            loss(model(image).float(), labels).backward()
+            next(model.parameters()).sum().item()  # Waits for a GPU.
+            seconds.append(time.perf_counter() - start)
+        return min(seconds)
 
     def _post_processing(self, model: SavedModel) -> PostProcessing:
         return PostProcessing(**model.calibration).overridden_by(self.config, self.plan.labels)

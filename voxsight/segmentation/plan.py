@@ -79,6 +79,7 @@ class Level(BaseModel, frozen=True):
 class SegmentationPlan(Plan):
     kind: ClassVar[str] = "segmentation"
     network_fields: ClassVar[tuple[str, ...]] = ("working_spacing", "normalisation", "levels")
+    details: ClassVar[tuple[str, ...]] = ("stored_channels", "labels", "training_range")
 
     image_channels: list[str]
     stored_channels: list[str]

@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -25,6 +26,7 @@ from voxsight.training.planning import Planner
 _EFFICIENCY, _STEP_SECONDS = 0.7, 0.012
 # 700 steps suit a minute on two cores. More compute goes about equally into more steps and into larger ones.
 _REFERENCE_FLOPS, _REFERENCE_STEPS, _STEPS_POWER = 5.5e12, 700, 0.45
+_TOLERATED_SLOWDOWN = 1.4
 _MOST_VIEWS_OF_A_VOXEL = 400
 _VALIDATION_SHARE, _FEWEST_EPOCHS = 0.03, 4
 _ANYWHERE_CHANCE = 0.35
@@ -38,7 +40,9 @@ def plan_segmentation(
     catalogue: Catalogue,
     train: Sequence[SubjectFacts],
     val: Sequence[SubjectFacts],
+    time_step: Callable[[Size, int], float] | None = None,
 ) -> SegmentationPlan:
+    """`time_step` tries a size and a batch on the real device."""
     labels = catalogue.labels
     if not any(subject.classes for subject in train):
         raise UserError("No training subject has a labelled voxel. Check the label files.")
@@ -49,6 +53,13 @@ def plan_segmentation(
     planner.record("labels", labels, "the label values of each structure, which predictions use too")
     _choose_normalisation(config, planner, catalogue, train)
     size = _choose_size(config, planner, catalogue, train)
+    # Many cores or a 16-bit type speed up a bare convolution far more than a whole step, so the plan is tried out.
+    if time_step and planner.device.is_measured:
+        batch = config.train_batch_size or 2
+        reached = batch * size.patch_flops / _EFFICIENCY / time_step(size, batch)
+        if reached < planner.device.flops / _TOLERATED_SLOWDOWN:
+            planner.use_device(replace(planner.device, flops=reached))
+            size = _choose_size(config, planner, catalogue, train)
     patches = _choose_schedule(config, planner, size, train, val)
     _choose_sampling(planner, labels, train, patches / len(train))
     planner.choose_optimizer(OptimizerType.Muon, 0.01, 0.01, "suits a normalised U-Net")

@@ -10,7 +10,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from voxsight.files import PARTIAL_PREFIX
 from voxsight.parallel.placement import unwrap
 from voxsight.terminal import say, warn
 from voxsight.training.callbacks import Callback
@@ -37,15 +36,9 @@ class Checkpoints(Callback):
         self._signal: int | None = None
         self._saved_at = time.monotonic()
 
-    @property
-    def exist(self) -> bool:
-        return bool(self._files())
-
-    def restore(self, trainer: Trainer) -> None:
-        """Load the newest checkpoint that is whole. Without one, the run starts from its beginning."""
-        for litter in self.folder.glob(f"{PARTIAL_PREFIX}*"):
-            litter.unlink()
-        row_counts = {}
+    def restore(self, trainer: Trainer) -> bool:
+        """Load the newest checkpoint that is whole. False if there is none, so that the run starts afresh."""
+        row_counts = None
         for path in reversed(self._files()):
             try:
                 saved = read_checkpoint(path)
@@ -62,7 +55,8 @@ class Checkpoints(Callback):
             say(f"Resuming from {path.name}.")
             break
         if trainer.params.dataframe_loggers:
-            trainer.params.dataframe_loggers.rewind(row_counts)
+            trainer.params.dataframe_loggers.rewind(row_counts or {})
+        return row_counts is not None
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:

@@ -21,11 +21,14 @@ _KEY_LENGTH, _MOST_VALUES = 16, 50
 
 
 def seen_keys(pipeline: Pipeline[Any, Any]) -> dict[str, list[str]]:
-    """One-way digests of what a model learned from, for its folder."""
-    return {
-        mode.value: sorted({key for subject in pipeline.subjects(mode) for key in _keys(pipeline, subject)})
+    """One-way digests of what a model learned from, also before it was fine-tuned."""
+    source = pipeline.config.local_weights_path
+    earlier = SavedModel.open(source).description["seen"] if source else {}
+    own = {
+        mode.value: {key for subject in pipeline.subjects(mode) for key in _keys(pipeline, subject)}
         for mode in (TRAIN, VAL)
     }
+    return {split: sorted(keys.union(earlier.get(split, []))) for split, keys in own.items()}
 
 
 def evaluate_subjects(

@@ -46,7 +46,7 @@ class Trainer:
         try:
             self._emit("on_train_start")
             self.budget.restart()
-            while not (self.state.epoch_done and (self.state.should_stop or self.budget.is_spent)):
+            while not self._is_over():
                 self._run_epoch()
             self._emit("on_train_end")
         except BaseException as error:
@@ -70,6 +70,10 @@ class Trainer:
         """Whether no gradients are waiting to be applied."""
         return self.state.batch % self.config.accumulate_grad_batches == 0
 
+    def _is_over(self) -> bool:
+        state = self.state
+        return state.epoch_done and (state.should_stop or (self.budget.is_spent and not state.validation_due))
+
     def _run_epoch(self) -> None:
         state = self.state
         if state.epoch_done:
@@ -82,7 +86,8 @@ class Trainer:
             self._train_batch()
         is_last = self.budget.is_spent or state.should_stop
         closing_from = state.seconds
-        if is_last or (state.epoch + 1) % self.config.pl_check_val_every_n_epoch == 0:
+        state.validation_due = not is_last and (state.epoch + 1) % self.config.pl_check_val_every_n_epoch != 0
+        if not state.validation_due:
             self._validate()
         self.steps.train_val_params.epoch_learning_rate = [state.learning_rate]
         self.log(TRAIN, **self.steps.get_epoch_results_and_store(state.data_seconds + state.compute_seconds))

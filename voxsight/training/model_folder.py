@@ -21,9 +21,10 @@ from voxsight.training.plan import Plan
 
 FORMAT_VERSION = 1
 WEIGHTS_FILE, DESCRIPTION_FILE = "model.safetensors", "model.json"
-# Besides paths: settings that name this machine or a secret, or that describe one use and not the model.
+# Like all paths: settings that name this machine or a secret, or that describe one use and not the model.
 _NOT_STORED = {
     *DeviceSettings.model_fields,
+    *("local_dataset", "local_weights_path", "cache_dir"),
     *("dataset_csv", "webhook_url", "pretrained_encoder", "train", "generate_report"),
     *("breakdown_columns", "group_column"),
 }

@@ -16,6 +16,8 @@ class Plan(BaseModel):
     kind: ClassVar[str] = "custom"
     # What a run that fine-tunes a model takes over from that model's plan.
     network_fields: ClassVar[tuple[str, ...]] = ()
+    # What the terminal leaves out.
+    details: ClassVar[tuple[str, ...]] = ()
 
     train_batch_size: int
     steps_per_epoch: int
@@ -45,7 +47,9 @@ class Plan(BaseModel):
 
 def _brief(value: Any, *, nested: bool = False) -> str:
     if isinstance(value, dict):
-        return " ".join(f"{name}={_brief(item, nested=True)}" for name, item in value.items() if item is not None)
+        filled = {name: _brief(item, nested=True) for name, item in value.items() if item not in (None, [])}
+        is_alone = nested and len(filled) == 1
+        return " ".join(text if is_alone else f"{name}={text}" for name, text in filled.items())
     if isinstance(value, list):
         items = [_brief(item, nested=True) for item in value[:12]] + ["..."] * (len(value) > 12)
         return ("x" if nested and all(type(item) is int for item in value) else ", ").join(items) or "none"

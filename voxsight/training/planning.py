@@ -21,11 +21,15 @@ class Planner:
     def __init__(
         self, config: ModelConfigBase, device: DeviceProfile, inherited: Mapping[str, Any] | None = None
     ) -> None:
-        self.config, self.device = config, device
+        self.config = config
         self.seconds = config.max_time or _DEFAULT_SECONDS[device.kind]
         self._inherited = inherited or {}
         self._values: dict[str, Any] = {}
         self._reasons: dict[str, str] = {}
+        self.use_device(device)
+
+    def use_device(self, device: DeviceProfile) -> None:
+        self.device = device
         self.record("device", str(device), f"planned for {format_duration(self.seconds)} of training")
 
     def given(self, name: str) -> Any:

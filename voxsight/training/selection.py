@@ -35,6 +35,7 @@ class BestEpoch(Callback):
         self.weights: dict[str, torch.Tensor] = {}
         self._loss = self._value_to_beat = math.nan
         self._checks_without_gain = 0
+        self._has_stopped = False
 
     def on_train_start(self, trainer: Trainer) -> None:
         config = trainer.config
@@ -42,6 +43,14 @@ class BestEpoch(Callback):
             raise SettingsError(f"monitor={self.metric} needs a validation split. Add one, or monitor Train/loss.")
         if config.early_stopping_patience and not self.metric:
             raise SettingsError("Early stopping needs a validation split. Add one, or set monitor=Train/loss.")
+        if self._has_stopped:
+            self._has_stopped = trainer.state.should_stop = self._is_out_of_patience(config)
+        if self._has_stopped:
+            say("This run has stopped early. To go on, raise --early_stopping_patience.")
+
+    def on_train_end(self, trainer: Trainer) -> None:
+        if self.epoch is None:  # A callback ended the run before its first validation.
+            self._keep(trainer, math.nan)
 
     def on_epoch_end(self, trainer: Trainer) -> None:
         if self.metric is None:
@@ -66,7 +75,7 @@ class BestEpoch(Callback):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
 
-    _SAVED = ("epoch", "value", "weights", "_loss", "_value_to_beat", "_checks_without_gain")
+    _SAVED = ("epoch", "value", "weights", "_loss", "_value_to_beat", "_checks_without_gain", "_has_stopped")
 
     def _gain(self, value: float, reference: float) -> float:
         """Anything beats an undefined reference, and an undefined value beats nothing else."""
@@ -86,9 +95,12 @@ class BestEpoch(Callback):
         self._checks_without_gain += 1
         if self._checks_without_gain % config.l_rate_plateau_patience == 0:
             trainer.state.plateaus += 1
-        if config.early_stopping_patience and self._checks_without_gain >= config.early_stopping_patience:
+        if self._is_out_of_patience(config):
             say(f"Stopping early: {self.metric} has not improved in {self._checks_without_gain} checks.")
-            trainer.state.should_stop = True
+            self._has_stopped = trainer.state.should_stop = True
+
+    def _is_out_of_patience(self, config: ModelConfigBase) -> bool:
+        return self._checks_without_gain >= (config.early_stopping_patience or math.inf)
 
 
 def _direction(metric: str, monitor_mode: str | None) -> int:

@@ -12,6 +12,8 @@ class TrainingState:
     batch: int = 0
     """Training batches done in this epoch."""
     epoch_done: bool = False
+    validation_due: bool = False
+    """Whether the latest epoch went without one, so that the run cannot end on it."""
     should_stop: bool = False
     """Set this to end training after the current epoch."""
     learning_rate: float = 0.0

@@ -55,7 +55,9 @@ class EpochRecords:
             self.parts.setdefault(name, []).append(torch.atleast_1d(torch.as_tensor(value).detach()))
 
     def __getitem__(self, name: str) -> np.ndarray:
-        return torch.cat(self.parts[name]).cpu().double().numpy() if name in self.parts else np.empty(0)
+        return (
+            torch.cat([part.cpu() for part in self.parts[name]]).double().numpy() if name in self.parts else np.empty(0)
+        )
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         return {name: torch.from_numpy(self[name]) for name in self.parts}
