@@ -59,7 +59,7 @@ def main() -> None:
         item = before({"image": path})
         with torch.no_grad():
             item["mask"] = sliding_window_inference(
-                item["image"][None], plan.crop_size, 2, lambda patches: network(patches.as_tensor()), 0.5, "gaussian"
+                item["image"][None], plan.crop_size, 2, network, 0.5, "gaussian"
             )[0]
         transforms.Compose([*after, save])(item)
 
