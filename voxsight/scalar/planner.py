@@ -28,7 +28,6 @@ _LARGEST_IMAGE_VOXELS = {True: 512**2, False: 160**3}
 _SMALLEST_SIDE = 24
 # Passes over the training set by each network: what an image model needs, and after which more no longer help.
 _WANTED_IMAGE_PASSES, _MOST_IMAGE_PASSES, _TABLE_PASSES = 50, 100, 20
-_VOLUMES_PER_NETWORK, _ENOUGH_VOLUME_PASSES = 16, 13
 _FEWEST_STEPS, _EPOCHS = 400, 10
 
 
@@ -44,10 +43,6 @@ class TrainingData:
     image_labels_VO: np.ndarray
     has_validation: bool
 
-    @property
-    def has_volumes(self) -> bool:
-        return bool(self.images) and 1 not in self.images[0].shape_zyx
-
 
 def plan_scalar(config: ScalarModelBase, planner: Planner, data: TrainingData, *, visits: float = 0) -> None:
     """`visits` is the length of a long sequence."""
@@ -62,10 +57,7 @@ def plan_scalar(config: ScalarModelBase, planner: Planner, data: TrainingData, *
         image_seconds * len(data.images) / len(data.indices) + visits * _FLOPS_PER_VISIT / planner.device.flops
     )
     _choose_schedule(config, planner, data, subject_seconds, _MEMBER_STEP_SECONDS + visits * _SECONDS_PER_VISIT)
-    strength, reason = (
-        (0.5, "halved for volumes, which turn about three axes") if data.has_volumes else (1.0, "the usual")
-    )
-    planner.choose("augmentation_strength", strength, reason)
+    planner.choose("augmentation_strength", 1.0, "random pose and contrast of images, and blanking of cells")
     if config.pretrained_encoder or planner.given("encoder_config"):
         planner.choose_optimizer(OptimizerType.AdamW, 1e-3, 0.05, "low, to keep what the encoder has learned")
     elif data.images:
@@ -228,19 +220,17 @@ def _choose_schedule(
     if data.images:
         _choose_mirroring(planner, data)
     # Large images make for small batches: a step should stay short enough for many of them.
-    largest = _VOLUMES_PER_NETWORK if data.has_volumes else np.clip(count / (128 if data.images else 16), 32, 128)
+    largest = np.clip(count / (128 if data.images else 16), 32, 128)
     share = int(np.clip(planner.seconds / (3 * _FEWEST_STEPS) / (subject_seconds + 1e-9), 4, largest))
     passes = _MOST_IMAGE_PASSES if data.images else _TABLE_PASSES
     wanted_steps = max(passes * count / share, _FEWEST_STEPS)
     step_seconds = member_seconds + share * subject_seconds
-    # With volumes, several briefly trained networks beat one that is trained for as long as all of them.
-    enough_steps = max(_ENOUGH_VOLUME_PASSES * count / share, 2 * _FEWEST_STEPS) if data.has_volumes else wanted_steps
-    members = int(np.clip(planner.seconds / (enough_steps * step_seconds), 1, 8))
+    members = int(np.clip(planner.seconds / (wanted_steps * step_seconds), 1, 8))
     if config.has_custom_network or config.pretrained_encoder:
         members = 1
     if config.train_batch_size:
         members = min(members, max(config.train_batch_size // 16, 1))
-    members = planner.choose("ensemble_size", members, "as many networks as there is time to train well")
+    members = planner.choose("ensemble_size", members, "as many networks as there is time to train fully")
     batch = planner.choose("train_batch_size", members * share, f"{share} subjects for each network")
     batch *= config.accumulate_grad_batches
     affordable = planner.seconds / (members * member_seconds + batch * subject_seconds)
