@@ -58,9 +58,7 @@ def main() -> None:
     for path in images:
         item = before({"image": path})
         with torch.no_grad():
-            item["mask"] = sliding_window_inference(
-                item["image"][None], plan.crop_size, 2, network, 0.5, "gaussian"
-            )[0]
+            item["mask"] = sliding_window_inference(item["image"][None], plan.crop_size, 2, network, 0.5, "gaussian")[0]
         transforms.Compose([*after, save])(item)
 
 

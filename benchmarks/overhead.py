@@ -54,7 +54,6 @@ def main() -> None:
     recipes = {
         configs.Prostate: "prostate",
         configs.MedMnist: "medmnist/pneumoniamnist.npz",
-        configs.IcuMortality: "icu",
     }
     print_header("Model", "Training", *PARTS, "Together")
     for recipe, data in recipes.items():
@@ -65,7 +64,9 @@ def main() -> None:
             for part, methods in PARTS.items():
                 for owner, name in methods:
                     stack.enter_context(patch.object(owner, name, timed(getattr(owner, name), spent, part)))
-            run = train(recipe(local_dataset=options.data / data, output_to=folder, max_time=60))
+            run = train(
+                recipe(local_dataset=options.data / data, output_to=folder, cache_dir=folder / "cache", max_time=60)
+            )
             seconds = run.read("run")["seconds"]["train"]
         shares = [spent[part] / seconds for part in PARTS]
         print_row(recipe.__name__, f"{seconds:.0f} s", *(f"{share:.2%}" for share in [*shares, sum(shares)]))

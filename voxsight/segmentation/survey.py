@@ -45,10 +45,12 @@ def survey_subject(catalogue: Catalogue, cache: ArrayCache, subject: str) -> Sub
         meaning = catalogue.labels.model_dump(), catalogue.stored_channels, catalogue.channel_indices
         fingerprint = digest([image_file_digest(path) for path in paths], catalogue.labels.class_values, meaning)
 
+        key = "survey", fingerprint, [*SubjectFacts.model_fields, *ClassFacts.model_fields]
+
         def compute() -> dict[str, np.ndarray]:
             return {"json": np.frombuffer(_facts(catalogue, subject, fingerprint).model_dump_json().encode(), np.uint8)}
 
-        return SubjectFacts.model_validate_json(cache.get(("survey", fingerprint), compute)["json"].tobytes())
+        return SubjectFacts.model_validate_json(cache.get(key, compute)["json"].tobytes())
     except FileError as first:
         errors = [first]
         for path in set(paths) - {first.path}:
