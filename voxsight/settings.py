@@ -28,7 +28,7 @@ _DURATION_PART = r"(\d+\.?\d*|\.\d+)\s*(h|m|s)(?:ours?|rs?|in(?:ute)?s?|ec(?:ond
 
 
 def _parse_duration(value: Any) -> Any:
-    if not isinstance(value, str) or re.fullmatch(r"[\d.]+", value):
+    if not isinstance(value, str) or re.fullmatch(r"[\d.]+(e[+-]?\d+)?", value):
         return value
     if not re.fullmatch(f"(?:{_DURATION_PART})+", text := value.strip().lower()):
         raise ValueError("write a time such as 90s, 10m or 1h30m")
