@@ -12,6 +12,7 @@ from pathlib import Path
 from voxsight import Run
 
 ROOT = Path(__file__).parents[1]
+SEGMENTATION_SETS = ("prostate", "hippocampus", "head_and_neck")
 
 
 @dataclass(frozen=True)

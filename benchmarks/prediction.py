@@ -14,8 +14,8 @@ from monai import metrics
 
 from common import ROOT, measure, parser_with_data, print_header, print_row, train
 from voxsight.imaging.geometry import Grid
+from voxsight.segmentation.labels import Labels
 from voxsight.segmentation.metrics import score_subject
-from voxsight.segmentation.plan import Labels
 
 LARGE_XYZ, SPACING_XYZ = (512, 512, 300), (0.8, 0.8, 1.5)
 
@@ -122,7 +122,9 @@ def surface_metrics(data: Path, scratch: Path) -> None:
     truth, predicted = (ellipsoids(20, seed, jitter=3).T for seed in (1, 2))
     spacing, labels = SPACING_XYZ[::-1], Labels(structures={str(value): [value] for value in range(1, 21)})
     start = time.perf_counter()
-    ours = pd.DataFrame(score_subject("large", predicted, truth, Grid.axial(truth.shape, spacing), labels, 2.0))
+    ours = pd.DataFrame(
+        score_subject("large", *map(labels.annotation, (predicted, truth)), Grid.axial(truth.shape, spacing), 2.0)
+    )
     our_seconds, start, rows = time.perf_counter() - start, time.perf_counter(), []
     for value in range(1, 21):
         pair, options = (

@@ -12,8 +12,9 @@ from PIL import Image
 from synthetic import affine_for, draw, save
 from voxsight.errors import FileError
 from voxsight.imaging.alignment import read_channels, read_labels
-from voxsight.imaging.formats import read_volume, write_nifti
+from voxsight.imaging.formats import read_volume
 from voxsight.imaging.geometry import Grid, Volume
+from voxsight.imaging.nifti import write_nifti
 from voxsight.imaging.resizing import resize
 
 ORIENTATIONS = list(itertools.product(itertools.permutations(range(3)), itertools.product((1, -1), repeat=3)))

@@ -11,7 +11,8 @@ from voxsight.configs import Segmentation
 from voxsight.imaging.resizing import axis_weights, mix_axes
 from voxsight.segmentation.calibration import choose_post_processing
 from voxsight.segmentation.inference import Prediction, Segmenter
-from voxsight.segmentation.plan import Labels, SegmentationPlan
+from voxsight.segmentation.labels import Labels
+from voxsight.segmentation.plan import SegmentationPlan
 from voxsight.segmentation.postprocessing import PostProcessing, without_holes
 from voxsight.training.model_folder import SavedModel
 
@@ -69,7 +70,7 @@ def test_validation_keeps_the_steps_that_help_and_drops_those_that_harm(trained,
     predicted = truth.copy()
     predicted[3, 3, 2:5], predicted[6, 6, 19] = 0, 1
     monkeypatch.setattr(Segmenter, "__call__", lambda self, scan: Prediction(predicted, np.full_like(truth, 255), None))
-    chosen = choose_post_processing(Segmenter([(None, plan)], PostProcessing()), [(None, truth)] * 3)
+    chosen = choose_post_processing(Segmenter([(None, plan)], PostProcessing()), [(None, LABELS.annotation(truth))] * 3)
     assert chosen == PostProcessing(main_piece={"upper": 1}, fill_holes=["upper"])
 
 

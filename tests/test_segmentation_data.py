@@ -100,8 +100,8 @@ def test_missing_and_overlapping_structures_are_refused(tmp_path):
     data = write_innereye(tmp_path / "data")
     pd.read_csv(data / "dataset.csv").drop(index=4).to_csv(data / "dataset.csv", index=False)
     shutil.copy(data / "2" / "one.nii.gz", data / "2" / "other.nii.gz")
-    with pytest.raises(DatasetError, match=r"(?s)s1.*0 rows for channel 'one'.*s2.*overlaps 'one'"):
-        train(quick(data, tmp_path / "out"))
+    with pytest.raises(DatasetError, match=r"(?s)s1.*no annotation of 'one'.*s2.*one and other overlap"):
+        train(quick(data, tmp_path / "out", check_exclusive=True))
 
 
 def test_odd_ids_stay_as_typed_and_inside_the_run(tmp_path):

@@ -13,10 +13,10 @@ from torch.nn import functional
 
 from voxsight import MixtureLossComponent, SegmentationLoss
 from voxsight.imaging.geometry import Grid
+from voxsight.segmentation.labels import Labels
 from voxsight.segmentation.losses import MixtureLoss
 from voxsight.segmentation.metrics import aggregate, score_masks, score_subject
 from voxsight.segmentation.networks import InstanceNorm
-from voxsight.segmentation.plan import Labels
 from voxsight.segmentation.windows import blended_logits
 
 GENERATOR = torch.Generator().manual_seed(0)
@@ -108,7 +108,9 @@ def test_misses_and_false_positives_are_counted_and_never_help():
     full[1, 1:3, 4:8] = 1
     cases = {"hit": (full, full), "miss": (empty, full), "false": (full, empty), "absent": (empty, empty)}
     grid, labels = Grid.axial(empty.shape), Labels(structures={"lesion": [1]})
-    scores = pd.DataFrame([score_subject(name, *pair, grid, labels, 2)[0] for name, pair in cases.items()])
+    scores = pd.DataFrame(
+        [score_subject(name, *map(labels.annotation, pair), grid, 2)[0] for name, pair in cases.items()]
+    )
     assert scores["HD95_mm"].tolist()[:3] == [0, math.inf, math.inf]
     summary = aggregate(scores, pd.Series(list(cases), list(cases))).iloc[0]
     assert summary[["count", "missed", "false_positives", "absent"]].tolist() == [3, 1, 1, 1]

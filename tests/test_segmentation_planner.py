@@ -13,12 +13,12 @@ from synthetic import quick, rewrite
 from voxsight import PhotometricNormalizationMethod
 from voxsight.configs import Segmentation
 from voxsight.parallel.devices import DeviceProfile
+from voxsight.segmentation.catalogue import Catalogue
 from voxsight.segmentation.familiarity import Looks
-from voxsight.segmentation.layouts import Catalogue
+from voxsight.segmentation.labels import Labels
 from voxsight.segmentation.networks import UNet
-from voxsight.segmentation.plan import Labels
 from voxsight.segmentation.planner import plan_segmentation
-from voxsight.segmentation.survey import ClassFacts, SubjectFacts
+from voxsight.segmentation.survey import StructureFacts, SubjectFacts
 from voxsight.training.planning import Planner
 
 LAPTOP = DeviceProfile("cpu", 8 * 2**30, 120e9, True)
@@ -28,7 +28,7 @@ BIG_GPU = DeviceProfile("cuda", 40 * 2**30, 80e12, True)
 def plan_for(shape, spacing, device, organ_mm=60, offset_mm=0, lowest=0, time_step=None, **fields):
     half = np.minimum(organ_mm, np.multiply(shape, spacing)) / 2
     centre = np.array([0, 0, offset_mm])
-    organ = ClassFacts(
+    organ = StructureFacts(
         low_mm=tuple(centre - half),
         high_mm=tuple(centre + half),
         centre_mm=tuple(centre),
@@ -43,7 +43,9 @@ def plan_for(shape, spacing, device, organ_mm=60, offset_mm=0, lowest=0, time_st
         content_shape=shape,
         lowest_values=[lowest],
         looks=Looks(spacing_mm=spacing, extent_mm=spacing, spread=[1], level=[1]),
-        classes={1: organ},
+        annotated=["organ"],
+        structures={"organ": organ},
+        combinations=[(["organ"], 1.0)],
     )
     catalogue = Catalogue({}, pd.DataFrame(), ["scan"], ["scan"], Labels(structures={"organ": [1]}))
     config = Segmentation(**fields)
@@ -83,7 +85,7 @@ def test_every_plan_gives_a_network_that_fits_its_patch(shape, spacing, device, 
 
 
 def test_a_device_that_only_convolves_fast_gets_the_plan_of_its_real_speed():
-    def time_step(size, batch):
+    def time_step(size, batch, classes):
         return batch * size.patch_flops / 0.7 / LAPTOP.flops
 
     scan, boastful = (

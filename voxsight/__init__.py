@@ -5,6 +5,7 @@ from typing import Any
 
 # Loaded on first use, so that the command line starts without torch.
 _NAMES_BY_MODULE = {
+    "app.checking": ["check"],
     "app.comparison": ["compare"],
     "app.deployment": ["evaluate", "export", "predict"],
     "app.kinds": ["create_model_training_steps", "register_training_steps"],

@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 
 class UserError(Exception):
@@ -53,6 +55,13 @@ def refuse(faults: Iterable[Fault]) -> None:
     """Raise if there is any fault."""
     if found := list(faults):
         raise DatasetError(found)
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        raise UserError(f'{error.name} is not installed. In the Voxsight folder: pip install ".[{extra}]"') from None
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

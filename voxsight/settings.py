@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 from enum import Enum
+from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, Self, Union, get_args, get_origin
 
@@ -37,6 +38,7 @@ def _parse_duration(value: Any) -> Any:
 
 Seconds = Annotated[float, Field(gt=0), BeforeValidator(_parse_duration)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Paths = Path | Annotated[list[Path], Field(min_length=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -100,6 +102,8 @@ class Settings(BaseModel):
             return value
         field = cls.model_fields[info.field_name]
         types = field_types(field.annotation)
+        if Path in types and value and ("," not in value or Path(value).expanduser().exists()):
+            return value
         if types & {list, tuple, dict}:
             if value.lstrip().startswith(("[", "{")):
                 return json.loads(value)
@@ -112,6 +116,11 @@ class Settings(BaseModel):
     def _require_field(cls, name: str) -> None:
         if name not in cls.model_fields:
             raise SettingsError(f"{cls.__name__} has no setting '{name}'.{did_you_mean(name, cls.model_fields)}")
+
+
+def as_paths(value: object) -> list[Path]:
+    """The paths that a field holds, which may be one, several or none."""
+    return [one.expanduser() for one in (value if isinstance(value, list) else [value]) if isinstance(one, Path)]
 
 
 def field_types(annotation: Any) -> set[Any]:

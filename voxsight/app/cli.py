@@ -17,6 +17,7 @@ _DESCRIPTION = """Train and test a medical-imaging model.
 
   voxsight --model=Prostate                       try it on a synthetic phantom
   voxsight --model=Segmentation --local_dataset=DIR --max_time=10m
+  voxsight check --model=Segmentation --local_dataset=DIR
   voxsight --resume=RUN                           go on with a run that was stopped
   voxsight predict | evaluate | compare | export  use a model; each has its own --help
   voxsight models                                 list the models

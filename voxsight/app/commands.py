@@ -15,7 +15,7 @@ from voxsight.training.config import ModelConfigBase
 _KINDS = (configs.Segmentation, configs.Sequence)
 
 
-def list_models(arguments: Sequence[str]) -> None:
+def models(arguments: Sequence[str]) -> None:
     parser = _parser("models", "", "List the models.")
     add_model_flags(parser, None)
     flags = parser.parse_all(arguments)
@@ -23,6 +23,15 @@ def list_models(arguments: Sequence[str]) -> None:
     for name, classes in sorted(found.items()):
         summary = (next(iter(classes)).__doc__ or "").strip().partition("\n")[0]
         print(f"{name:16} {summary}")
+
+
+def check(arguments: Sequence[str]) -> None:
+    description = "Run training's checks on a data set, and write check.html. It takes training's flags."
+    config = _config(_parser("check", "--model=NAME --local_dataset=DIR [--output_to=DIR]", description), arguments)
+
+    from voxsight.app import checking
+
+    checking.check(config)
 
 
 def predict(arguments: Sequence[str]) -> None:
@@ -84,7 +93,19 @@ def compare(arguments: Sequence[str]) -> None:
     comparison.compare(**flags)
 
 
-COMMANDS = {"predict": predict, "evaluate": evaluate, "compare": compare, "export": export, "models": list_models}
+COMMANDS = {command.__name__: command for command in (check, predict, evaluate, compare, export, models)}
+
+
+def _config(parser: Parser, arguments: Sequence[str]) -> ModelConfigBase:
+    """The config that --model names, with the flags applied."""
+    add_model_flags(parser, "A config class: its name, or FILE.py:CLASS.")
+    chosen, rest = parser.parse_known_args(arguments)
+    if not chosen.model:
+        raise UserError("Choose a model with --model=NAME. `voxsight models` lists them.")
+    config_class = find_config(chosen.model, chosen.model_configs_namespace, chosen.extra_code_directory)
+    add_field_flags(parser, config_class)
+    flags = {name: value for name, value in parser.parse_all(rest).items() if name in config_class.model_fields}
+    return create_config(config_class).changed(**flags)
 
 
 def _parser(command: str, usage: str, description: str) -> Parser:

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from voxsight import configs
-from voxsight.app.run_folder import require_outside
+from voxsight.app.run_folder import require_outputs_outside, require_outside
 from voxsight.errors import UserError, refuse
 from voxsight.files import write_json
 from voxsight.parallel.devices import prepare_process
@@ -53,7 +53,7 @@ def predict(
 
 def evaluate(
     *,
-    local_dataset: PathLike,
+    local_dataset: PathLike | Sequence[PathLike],
     output_to: PathLike,
     model_folder: PathLike | None = None,
     predictions: PathLike | None = None,
@@ -65,14 +65,15 @@ def evaluate(
     if model_folder is not None and predictions is None:
         source = SavedModel.open(Path(model_folder))
         shipped = getattr(configs, source.description["model_name"], None)
-        is_archive = _path(local_dataset).suffix == ".npz"
+        is_archive = str(local_dataset).endswith(".npz")
         config = config_for(source, config or (shipped() if shipped and is_archive else None), settings)
     elif predictions is not None and model_folder is None:
         source, config = _path(predictions), (config or configs.Segmentation()).changed(**settings)
     else:
         raise UserError("Give either --model_folder or --predictions.")
-    config.local_dataset = _path(local_dataset)
-    require_outside(_path(output_to), "output_to", config.local_dataset)
+    for name, value in {"local_dataset": local_dataset, "output_to": output_to}.items():
+        setattr(config, name, value)
+    require_outputs_outside(config)
     return evaluate_into(config, source, _path(output_to), _path(output_to) / "report.html")
 
 

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Sequence
 from enum import Enum
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, NoReturn
 
 from pydantic.fields import FieldInfo
@@ -75,7 +76,7 @@ def _placeholder(field: FieldInfo) -> str:
     for kind in types:
         if inspect.isclass(kind) and issubclass(kind, Enum):
             return "|".join(member.name for member in kind)
-    placeholders = {bool: "BOOL", list: "A,B", tuple: "A,B", dict: "JSON", int: "N", float: "X"}
+    placeholders = {bool: "BOOL", Path: "PATH", list: "A,B", tuple: "A,B", dict: "JSON", int: "N", float: "X"}
     return next((text for kind, text in placeholders.items() if kind in types), "TEXT")
 
 

@@ -1,13 +1,13 @@
 """What a run records about its settings and data, and whether a resume still matches that."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from voxsight.app.discovery import reference_to
 from voxsight.app.run_folder import Run
 from voxsight.data.modes import ModelExecutionMode
 from voxsight.errors import Fault, UserError, refuse
+from voxsight.settings import as_paths
 from voxsight.training.config import ModelConfigBase
 
 _BUDGET = {"num_epochs", "max_time"}
@@ -21,8 +21,8 @@ _CHANGEABLE = _BUDGET | {
 
 def settings_of(config: ModelConfigBase) -> dict[str, Any]:
     """What the user set, as JSON, with paths that hold from any folder."""
-    paths = {name: str(value.expanduser().resolve()) for name, value in config if isinstance(value, Path)}
-    return config.as_json() | paths
+    paths = {name: [str(path.resolve()) for path in as_paths(value)] for name, value in config}
+    return config.as_json() | {name: own if len(own) > 1 else own[0] for name, own in paths.items() if own}
 
 
 def record_config(run: Run, config: ModelConfigBase) -> None:

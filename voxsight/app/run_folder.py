@@ -12,6 +12,8 @@ from typing import Any
 from voxsight.app.discovery import ConfigClass, find_config
 from voxsight.errors import FileError, UserError
 from voxsight.files import check_format_version, read_json, write_json
+from voxsight.settings import as_paths
+from voxsight.training.config import ModelConfigBase
 
 FORMAT_VERSION = 1
 
@@ -20,6 +22,11 @@ def require_outside(output: Path | None, flag: str, *inputs: Path | None) -> Non
     for folder in filter(None, inputs):
         if output and output.expanduser().resolve().is_relative_to(folder.expanduser().resolve()):
             raise UserError(f"{output} lies in {folder}, which is never written to. Set --{flag} elsewhere.")
+
+
+def require_outputs_outside(config: ModelConfigBase) -> None:
+    for name in ("output_to", "cache_dir"):
+        require_outside(getattr(config, name), name, *as_paths(config.local_dataset))
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from voxsight.app import cross_validation
 from voxsight.app.deployment import config_for, evaluate_into
 from voxsight.app.discovery import create_config
 from voxsight.app.resuming import record_config, restore_config
-from voxsight.app.run_folder import Run, require_outside
+from voxsight.app.run_folder import Run, require_outputs_outside
 from voxsight.app.training_run import carry_out, check_and_plan, record_findings, record_start, resume_training
 from voxsight.errors import UserError
 from voxsight.parallel.devices import choose_dtype, prepare_process
@@ -23,8 +23,7 @@ def train(config: ModelConfigBase) -> Run:
     with announcing(config.webhook_url, type(config).__name__) as announcement:
         prepare_process()
         choose_dtype(config)
-        for name in ("output_to", "cache_dir"):
-            require_outside(getattr(config, name), name, config.local_dataset)
+        require_outputs_outside(config)
         if not config.train:
             return _evaluate_only(config)
         config.validate()

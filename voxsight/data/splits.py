@@ -9,12 +9,14 @@ from typing import TypeVar
 import pandas as pd
 
 from voxsight.data.modes import ModelExecutionMode
+from voxsight.data.sources import DataSource, join_tables, source_name
 from voxsight.data.tables import SUBJECT, read_table, require_filled
 from voxsight.errors import Fault, UserError, refuse
 
 TRAIN, VAL, TEST = ModelExecutionMode.TRAIN, ModelExecutionMode.VAL, ModelExecutionMode.TEST
 Part = TypeVar("Part")
 GROUP = "group"
+GROUP_COLUMNS = (GROUP, "groupID")
 SPLITS_FILE = "splits.csv"
 
 _SPLIT_NAMES = {
@@ -163,6 +165,29 @@ class FixedSplit:
     modes: dict[str, ModelExecutionMode]
     groups: dict[str, str]
     extra_columns: pd.DataFrame
+    free_sources: frozenset[str] = frozenset()
+    """Of several data sets, those that have no such file."""
+
+    @classmethod
+    def of(cls, sources: Sequence[DataSource]) -> "FixedSplit | None":
+        paths = {source: source.folder / SPLITS_FILE for source in sources}
+        parts = {source: cls.read(path) for source, path in paths.items() if path.exists()}
+        if len(sources) == 1 or not parts:
+            return parts.get(sources[0])
+        return cls(
+            Path(SPLITS_FILE),
+            {source.qualify(one): mode for source, part in parts.items() for one, mode in part.modes.items()},
+            {
+                source.qualify(one): source.qualify(group)
+                for source, part in parts.items()
+                for one, group in part.groups.items()
+            },
+            join_tables([part.extra_columns.rename(index=source.qualify) for source, part in parts.items()]),
+            frozenset(source.name for source in sources if source not in parts),
+        )
+
+    def is_free(self, subject: str) -> bool:
+        return source_name(subject) in self.free_sources
 
     @classmethod
     def read(cls, path: Path) -> "FixedSplit":
@@ -180,7 +205,7 @@ class FixedSplit:
         return cls(path, modes, groups, table.set_index(SUBJECT).drop(columns="split"))
 
     def mismatches(self, subjects: Sequence[str]) -> list[Fault]:
-        present = set(subjects)
+        present, subjects = set(subjects), [subject for subject in subjects if not self.is_free(subject)]
         unlisted = "It is not listed.", "Add a row for it, with the id spelt as in the data set."
         unknown = "It is listed, but not in the data set.", "Correct the id or remove the row."
         return [Fault(subject, self.path, *unlisted) for subject in subjects if subject not in self.modes] + [

@@ -3,6 +3,8 @@
 import csv
 import io
 import re
+import zipfile
+import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path, PureWindowsPath
 
@@ -13,7 +15,11 @@ from voxsight.files import atomic_path
 
 SUBJECT = "subject"
 
+# Ten million rows of a hundred characters.
+MAX_TABLE_BYTES = 2**30
+
 _MOST_NAMED = 8
+_SUMMARY_ROWS = ("total", "totals", "grand total", "sum", "mean", "average")
 _SEPARATORS = ",;\t"
 # What a spreadsheet would run as a formula. A signed number is not one.
 _FORMULA = r"(?![+-](?:inf|[\d.]+(?:[eE][+-]?\d+)?)$)[=+\-@\t\r]"
@@ -22,11 +28,12 @@ _FORMULA = r"(?![+-](?:inf|[\d.]+(?:[eE][+-]?\d+)?)$)[=+\-@\t\r]"
 def read_table(path: Path, required: Sequence[str] = (), optional: Sequence[str] = ()) -> pd.DataFrame:
     """Every cell as text, without the spaces around it. The index is the row number that a spreadsheet shows."""
     try:
+        _check_size(path)
         with pd.io.common.get_handle(path, "r", encoding="utf-8-sig", compression="infer") as opened:
             text = opened.handle.read()
     except UnicodeError as error:
         raise FileError(path, "The table is not UTF-8 text.", "Save it as 'CSV UTF-8'.") from error
-    except (OSError, EOFError) as error:
+    except (OSError, EOFError, ValueError, zlib.error, zipfile.BadZipFile) as error:
         raise FileError(path, f"The table cannot be read ({error}).", "Check the path.") from error
     first_line = re.search(r"[^\r\n]*\w[^\r\n]*", text)
     separator = max(_SEPARATORS, key=first_line[0].count) if first_line else ","
@@ -63,6 +70,11 @@ def require_filled(path: Path, table: pd.DataFrame, column: str) -> None:
         raise FileError(path, f"'{column}' is blank in row {rows}.", "Fill it in on every row, or remove the row.")
 
 
+def require_no_summary(path: Path, table: pd.DataFrame, column: str) -> None:
+    if (last := table[column].iloc[-1]).casefold().rstrip(":") in _SUMMARY_ROWS:
+        raise FileError(path, f"Its last row, '{last}', is a summary and not a subject.", "Remove that row.")
+
+
 def name_some(names: Sequence[object]) -> str:
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     return ", ".join(map(str, names[:_MOST_NAMED])) + more
@@ -83,6 +95,14 @@ def as_csv(table: pd.DataFrame, *, header: bool = True) -> str:
 def write_table(path: Path, table: pd.DataFrame) -> None:
     with atomic_path(path) as partial:
         partial.write_text(as_csv(table), encoding="utf-8", newline="")
+
+
+def _check_size(path: Path) -> None:
+    with pd.io.common.get_handle(path, "rb", compression="infer", is_text=False) as opened:
+        opened.handle.seek(MAX_TABLE_BYTES)
+        if opened.handle.read(1):
+            cause = f"The table holds more than {MAX_TABLE_BYTES // 2**30} GB of text."
+            raise FileError(path, cause, "Remove the columns or rows that the model does not use.")
 
 
 def _spelt_like(header: list[str], known: Sequence[str]) -> list[str]:

@@ -1,13 +1,21 @@
 """Bringing the files of one subject onto one grid."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from voxsight.errors import FileError
-from voxsight.imaging.formats import read_volume
+from voxsight.imaging.dicom_files import label_header
+from voxsight.imaging.formats import image_suffix, is_dicom, read_volume
 from voxsight.imaging.geometry import Grid, Volume
+from voxsight.imaging.paths import split_selector
+
+if TYPE_CHECKING:
+    from voxsight.imaging.dicom_labels import StructureFile
+
+StructureOpener = Callable[[Path], "StructureFile | None"]
 
 _EXPORT_AGAIN = "Export it again from this image, so that it keeps the image's header."
 
@@ -23,6 +31,8 @@ def read_channels(paths: Sequence[Path]) -> Volume:
 
 def read_labels(path: Path, onto: Grid | None = None) -> np.ndarray:
     """A label map as whole numbers with axes (Z, Y, X), on the image's grid."""
+    if image_suffix(path) in (".jpg", ".jpeg"):
+        raise FileError(path, "JPEG compression changes label values.", "Save labels as PNG.")
     volume = read_volume(path)
     voxels_CZYX = volume.voxels_CZYX
     if len(voxels_CZYX) > 1:
@@ -39,8 +49,20 @@ def read_labels(path: Path, onto: Grid | None = None) -> np.ndarray:
     return (_place(volume, path, onto, is_label=True) if onto else volume.voxels_CZYX)[0]
 
 
-def read_mask(path: Path, onto: Grid) -> np.ndarray:
-    """A file with one structure, saved as 0 and any one other value."""
+def structure_file(path: Path) -> "StructureFile | None":
+    """The RT structure set or DICOM segmentation at the path, if that is what it holds."""
+    if not (header := is_dicom(path) and label_header(path)):
+        return None
+    from voxsight.imaging.dicom_labels import StructureFile
+
+    return StructureFile.open(header)
+
+
+def read_mask(path: Path, onto: Grid, open_structures: StructureOpener = structure_file) -> np.ndarray:
+    """A file with one structure, saved as 0 and any one other value; or one in a DICOM file, as `FILE|name`."""
+    file, parts = split_selector(path)
+    if structures := open_structures(file):
+        return structures.mask(structures.number_of("|".join(parts)), onto)
     labels_ZYX = read_labels(path, onto)
     mask_ZYX = labels_ZYX > 0
     if np.count_nonzero(labels_ZYX == max(labels_ZYX.max(), 1)) != np.count_nonzero(mask_ZYX):
@@ -62,8 +84,6 @@ def _place(volume: Volume, path: Path, onto: Grid, *, is_label: bool) -> np.ndar
         raise FileError(path, f"It has the image's shape but another position {grids}.", _EXPORT_AGAIN)
     if not volume.grid.overlaps(onto):
         raise FileError(path, f"It does not overlap the image {grids}.", _EXPORT_AGAIN)
-    if is_label:
-        labelled_N3 = np.argwhere(volume.voxels_CZYX[0])
-        if len(labelled_N3) and onto.contains(labelled_N3, of=volume.grid).mean() < 0.5:
-            raise FileError(path, f"Most of its labels lie outside the image {grids}.", _EXPORT_AGAIN)
+    if is_label and volume.share_within(onto) < 0.5:
+        raise FileError(path, f"Most of its labels lie outside the image {grids}.", _EXPORT_AGAIN)
     return volume.resampled(onto=onto, nearest=is_label).voxels_CZYX

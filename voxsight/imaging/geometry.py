@@ -11,6 +11,10 @@ from scipy import ndimage
 
 Shape = tuple[int, int, int]
 Spacing = tuple[float, float, float]
+Box = tuple[slice, ...]
+
+SWAP_XYZ_AND_ZYX = [2, 1, 0, 3]
+LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 
 # Z, Y and X grow towards the head, the back and the patient's left, as in an axial DICOM series.
 _STANDARD_AXES = orientations.axcodes2ornt(("S", "P", "L"))
@@ -24,6 +28,8 @@ class Grid:
     index_zyx_to_ras_mm: np.ndarray
     # False where the file says nothing about position, so that the matrix is only a convention.
     is_placed: bool = True
+    # Of a DICOM series and its frame of reference.
+    dicom_uids: frozenset[str] = frozenset()
 
     @classmethod
     def axial(cls, shape_zyx: Shape, spacing_zyx: Spacing = (1.0, 1.0, 1.0), *, is_placed: bool = True) -> "Grid":
@@ -39,6 +45,12 @@ class Grid:
     @property
     def voxel_ml(self) -> float:
         return abs(float(np.linalg.det(self.index_zyx_to_ras_mm[:3, :3]))) / 1000
+
+    def cropped(self, box: Sequence[slice]) -> "Grid":
+        matrix = self.index_zyx_to_ras_mm.copy()
+        matrix[:, 3] = matrix @ [*(part.start for part in box), 1]
+        z, y, x = (part.stop - part.start for part in box)
+        return Grid((z, y, x), matrix, self.is_placed)
 
     def index_to_index_of(self, other: "Grid") -> np.ndarray:
         return np.linalg.solve(other.index_zyx_to_ras_mm, self.index_zyx_to_ras_mm)
@@ -88,10 +100,16 @@ class Volume:
 
     def resampled(self, *, onto: Grid, nearest: bool) -> "Volume":
         """Placed on another grid by world coordinates, with zeros where this volume does not reach."""
-        matrix = onto.index_to_index_of(self.grid)
         dtype = self.voxels_CZYX.dtype if nearest else np.float32
-        voxels_CZYX = np.empty((len(self.voxels_CZYX), *onto.shape_zyx), dtype)
-        for source, target in zip(self.voxels_CZYX, voxels_CZYX, strict=True):
+        voxels_CZYX = np.zeros((len(self.voxels_CZYX), *onto.shape_zyx), dtype)
+        if not (filled_ZYX := np.asarray(self.voxels_CZYX.any(0))).any():
+            return Volume(voxels_CZYX, onto)
+        # Only around the values, which for a small structure in a large scan is next to nothing.
+        corners = self.grid.cropped(bounding_box(filled_ZYX, 1))._corners_in(onto)
+        low, high = (edge.astype(int).clip(0, onto.shape_zyx) for edge in (corners.min(0) - 2, corners.max(0) + 3))
+        box = tuple(map(slice, low.tolist(), high.tolist()))
+        matrix = onto.cropped(box).index_to_index_of(self.grid)
+        for source, target in zip(self.voxels_CZYX, voxels_CZYX[:, *box], strict=True):
             ndimage.affine_transform(
                 source,
                 matrix,
@@ -101,6 +119,12 @@ class Volume:
                 mode="grid-constant",
             )
         return Volume(voxels_CZYX, onto)
+
+    def share_within(self, grid: Grid) -> float:
+        """Of the voxels that are not zero, the share that lies in another grid's box."""
+        places = np.flatnonzero(self.voxels_CZYX[0])
+        indices_N3 = np.transpose(np.unravel_index(places[:: len(places) // 10_000 + 1], self.grid.shape_zyx))
+        return float(grid.contains(indices_N3, of=self.grid).mean()) if len(places) else 1.0
 
     def digest(self) -> str:
         """Equal for the same voxel values, whatever the file's format, number type and axis order."""

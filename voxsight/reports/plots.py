@@ -28,6 +28,14 @@ def new_figure(panels: int, *, height: float) -> tuple[Figure, list[Axes]]:
     return figure, list(figure.subplots(1, panels, squeeze=False)[0])
 
 
+def new_grid(panels: int, *, columns: int, row_height: float) -> tuple[Figure, list[Axes]]:
+    rows = -(-panels // columns)
+    figure = Figure(figsize=(_WIDTH_INCHES, rows * row_height))
+    margin = 0.2 / rows
+    figure.subplots_adjust(0.02, margin, 0.98, 1 - margin, wspace=0.12, hspace=0.55 if columns < 6 else 0.25)
+    return figure, [figure.add_subplot(rows, columns, number + 1) for number in range(panels)]
+
+
 def picture(figure: Figure, caption: str) -> Picture:
     png = io.BytesIO()
     figure.savefig(png, format="png", dpi=110)

@@ -1,10 +1,17 @@
 """The data and the method of a scalar model, in the report's words."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import pandas as pd
 
+from voxsight.imaging.geometry import Volume
+from voxsight.imaging.planes import middle_slice, small_plane
 from voxsight.scalar.config import ScalarModelBase
-from voxsight.scalar.plan import ScalarPlan
+from voxsight.scalar.dataset import Cases
+from voxsight.scalar.images import Files
+from voxsight.scalar.plan import Layout, ScalarPlan
+from voxsight.scalar.survey import ImageFacts
 
 
 def of_subjects(plan: ScalarPlan, labels_NPO: np.ndarray, numbers_VF: np.ndarray) -> dict[str, object]:
@@ -19,6 +26,27 @@ def of_subjects(plan: ScalarPlan, labels_NPO: np.ndarray, numbers_VF: np.ndarray
     if numbers_VF.size:
         rows["Blank numerical cells"] = f"{np.isnan(numbers_VF).mean():.0%}"
     return rows
+
+
+def of_each_subject(cases: Cases, layout: Layout, facts: Mapping[Files, ImageFacts]) -> pd.DataFrame:
+    """Its columns and the geometry and values of its images, as means over its visits."""
+
+    def of_image(one: ImageFacts | None) -> dict[str, float]:
+        if one is None:
+            return {}
+        row = {f"Voxels {axis}": float(count) for axis, count in zip("ZYX", one.shape_zyx, strict=True)}
+        row |= {f"Spacing {axis} (mm)": mm for axis, mm in zip("ZYX", one.spacing_zyx or (), strict=False)}
+        return row | {"Mean intensity": one.values[0].mean(), "Spread of intensity": one.values[0].std()}
+
+    visits = pd.DataFrame(cases.numbers_VF, columns=list(map(str, layout.numerical)))
+    if facts:
+        visits = pd.concat([pd.DataFrame(map(of_image, map(facts.get, cases.image_files))), visits], axis="columns")
+    return visits.groupby(np.repeat(cases.subjects, np.diff(cases.starts))).mean()
+
+
+def thumbnail(volume: Volume) -> np.ndarray:
+    voxels_ZYX = volume.voxels_CZYX[0]
+    return small_plane(voxels_ZYX, volume.grid, *middle_slice(voxels_ZYX.shape))
 
 
 def of_method(config: ScalarModelBase, *, is_custom: bool) -> str:

@@ -1,17 +1,21 @@
 """Deciding which columns and rows of a table are inputs."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
 
 from voxsight.data.cells import is_blank, looks_numerical
-from voxsight.data.splits import GROUP
+from voxsight.data.sources import SOURCE, DataSource
+from voxsight.data.splits import GROUP_COLUMNS
+from voxsight.data.tables import path_in
 from voxsight.errors import UserError, did_you_mean
-from voxsight.imaging.formats import image_suffix
+from voxsight.imaging.dicom_files import holds_dicom
+from voxsight.imaging.formats import image_suffix, is_dicom
 from voxsight.scalar.config import ScalarModelBase
 from voxsight.scalar.plan import Layout, Source
 
-_NEVER_INPUTS = (GROUP, "groupID", "split")
+_NEVER_INPUTS = (*GROUP_COLUMNS, SOURCE, "split")
 _MOST_CATEGORIES = 50
 
 
@@ -24,7 +28,12 @@ def named_columns(config: ScalarModelBase) -> list[str]:
 
 
 def find_layout(
-    config: ScalarModelBase, table: pd.DataFrame, warnings: list[str], *, position_column: str | None = None
+    config: ScalarModelBase,
+    table: pd.DataFrame,
+    sources: Sequence[DataSource],
+    warnings: list[str],
+    *,
+    position_column: str | None = None,
 ) -> Layout:
     """`position_column` makes each row a visit, in place of a channel."""
     has_channels = config.channel_column in table and position_column is None
@@ -40,14 +49,14 @@ def find_layout(
     if not (image_column or numerical or categorical):
         taken = {*named_columns(config), *_NEVER_INPUTS, config.channel_column, position_column}
         image_column, numerical, categorical = _sort_columns(
-            table[[name for name in table if name not in taken]], warnings
+            table[[name for name in table if name not in taken]], sources, warnings
         )
     if not (image_column or numerical or categorical):
         raise UserError("The table has no input column. Name some with --image_file_column or --numerical_columns.")
     if not image_column and (config.mask_file_column or config.pretrained_encoder or config.image_size):
         raise UserError("mask_file_column, pretrained_encoder and image_size need an image_file_column.")
 
-    def sources(column: str, wanted: list[str] | dict[str, list[str]] | None) -> list[Source]:
+    def cells(column: str, wanted: list[str] | dict[str, list[str]] | None) -> list[Source]:
         if not has_channels:
             return [Source(column=column)]
         if isinstance(wanted, dict):
@@ -61,20 +70,22 @@ def find_layout(
     return Layout(
         subject_column=config.subject_column,
         channel_column=config.channel_column if has_channels else None,
-        images=sources(image_column, config.image_channels) if image_column else [],
+        images=cells(image_column, config.image_channels) if image_column else [],
         mask_column=config.mask_file_column,
-        numerical=[source for name in numerical for source in sources(name, config.non_image_feature_channels)],
-        categorical=[source for name in categorical for source in sources(name, config.non_image_feature_channels)],
+        numerical=[source for name in numerical for source in cells(name, config.non_image_feature_channels)],
+        categorical=[source for name in categorical for source in cells(name, config.non_image_feature_channels)],
     )
 
 
-def _sort_columns(table: pd.DataFrame, warnings: list[str]) -> tuple[str | None, list[str], list[str]]:
+def _sort_columns(
+    table: pd.DataFrame, data_sets: Sequence[DataSource], warnings: list[str]
+) -> tuple[str | None, list[str], list[str]]:
     images, numerical, categorical = [], [], []
     for name in sorted(table, key=str.casefold):
         filled = table.loc[~is_blank(table[name]), name]
         if filled.empty:
             warnings.append(f"The column '{name}' is empty, and is not used.")
-        elif all(image_suffix(Path(cell)) for cell in filled.head(100)):
+        elif _holds_images(filled, data_sets):
             images.append(name)
         elif looks_numerical(filled):
             numerical.append(name)
@@ -85,3 +96,11 @@ def _sort_columns(table: pd.DataFrame, warnings: list[str]) -> tuple[str | None,
     if len(images) > 1:
         raise UserError(f"{' and '.join(images)} hold image paths. Choose one with --image_file_column.")
     return next(iter(images), None), numerical, categorical
+
+
+def _holds_images(cells: pd.Series, data_sets: Sequence[DataSource]) -> bool:
+    """By their suffix, or as DICOM folders. Few distinct cells are categories that folders are named after."""
+    if all(image_suffix(Path(cell)) for cell in cells.head(100)):
+        return True
+    paths = [path_in(source.folder, cell) for source in data_sets for cell in cells.head(3) if len(cell) < 250]
+    return cells.nunique() > len(cells) / 2 and any(is_dicom(path) and holds_dicom(path) for path in paths)

@@ -11,7 +11,7 @@ from voxsight.data.modes import ModelExecutionMode
 from voxsight.data.splits import FixedSplit
 from voxsight.data.tables import name_some
 from voxsight.errors import FileError
-from voxsight.imaging.formats import read_arrays, volume_from_array
+from voxsight.imaging.arrays import read_arrays, volume_from_array
 from voxsight.imaging.geometry import Volume
 from voxsight.scalar.images import Files
 from voxsight.scalar.pipeline import ScalarPipeline
@@ -21,15 +21,15 @@ _SPLITS = {"test": ModelExecutionMode.TEST, "val": ModelExecutionMode.VAL, "trai
 
 class MedMnistPipeline(ScalarPipeline):
     @property
-    def table_path(self) -> Path:
-        return self.dataset_path
+    def dataset_path(self) -> Path:
+        return self.sources[0].path
 
     @cached_property
     def _arrays(self) -> dict[str, np.ndarray]:
         names = [f"{split}_{part}" for split in _SPLITS for part in ("images", "labels")]
-        if self.dataset_path.suffix != ".npz":
+        if self.dataset_path.suffix != ".npz" or len(self.sources) > 1:
             raise FileError(
-                self.dataset_path, "It is not an .npz file.", "Give one MedMNIST archive as --local_dataset."
+                self.dataset_path, "It is not a single .npz file.", "Give one MedMNIST archive as --local_dataset."
             )
         return read_arrays(self.dataset_path, names)
 

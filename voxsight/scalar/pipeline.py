@@ -10,9 +10,11 @@ import pandas as pd
 import torch
 from torch import nn
 
-from voxsight.data.splits import GROUP, TRAIN, VAL
-from voxsight.data.tables import name_some, read_table, require_filled
-from voxsight.errors import Fault, FileError, UserError, refuse
+from voxsight.data.cells import is_blank
+from voxsight.data.sources import SOURCE, join_tables
+from voxsight.data.splits import GROUP, GROUP_COLUMNS, TRAIN, VAL
+from voxsight.data.tables import name_some, path_in, read_table, require_filled, require_no_summary
+from voxsight.errors import Fault, UserError, refuse
 from voxsight.files import digest
 from voxsight.imaging.geometry import Volume
 from voxsight.parallel.devices import choose_device
@@ -38,14 +40,12 @@ from voxsight.scalar.report import Explain
 from voxsight.scalar.steps import ModelTrainingStepsForScalarModel
 from voxsight.scalar.survey import survey_images
 from voxsight.scalar.targets import encode_labels, find_target
-from voxsight.training.batches import LazyBatches, Stream, random_stream, shuffled_index
+from voxsight.training.batches import LazyBatches, Stream, drawn_indices, random_stream
 from voxsight.training.export import Graph
 from voxsight.training.inputs import Inputs
 from voxsight.training.model_folder import Member, SavedModel
 from voxsight.training.pipeline import CheckedDataset, Pipeline
 from voxsight.training.planning import Planner
-
-_SUMMARY_ROWS = ("total", "totals", "grand total", "sum", "mean", "average")
 
 
 class ScalarPipeline(Pipeline[ScalarModelBase, ScalarPlan]):
@@ -68,11 +68,17 @@ class ScalarPipeline(Pipeline[ScalarModelBase, ScalarPlan]):
         return [*self.layout.columns, *filters, *(config.label_value_column if config.local_dataset else [])]
 
     def find_layout(self) -> Layout:
-        return find_layout(self.config, self.whole_table, self.warnings)
+        return find_layout(self.config, self.whole_table, self.sources, self.warnings)
 
     @cached_property
     def whole_table(self) -> pd.DataFrame:
-        return self._filtered(self.read_table(self.table_path), self.table_path)
+        ids = self.config.subject_column, self.config.group_column, *GROUP_COLUMNS
+        tables = {source: self.read_table(source.table_path) for source in self.sources}
+        return join_tables([one.qualified(self._filtered(table, one.table_path), ids) for one, table in tables.items()])
+
+    @property
+    def image_folder(self) -> Path:
+        return self.sources[0].folder
 
     @cached_property
     def layout(self) -> Layout:
@@ -85,7 +91,10 @@ class ScalarPipeline(Pipeline[ScalarModelBase, ScalarPlan]):
         subjects = self.whole_table[self.layout.subject_column]
         if (rows := self.whole_table[subjects.isin(self.in_scope(subjects))]).empty:
             raise UserError("The split has no test subjects, so there is nothing to evaluate.")
-        return self.reader_type(self.config, self.layout, rows, self.table_path, self.warnings).read()
+        if len(self.sources) > 1:
+            rows = self._with_whole_paths(rows)
+        path = self.sources[0].table_path if len(self.sources) == 1 else Path(self.config.dataset_csv)
+        return self.reader_type(self.config, self.layout, rows, path, self.warnings).read()
 
     @cached_property
     def targets(self) -> list[Target]:
@@ -96,9 +105,9 @@ class ScalarPipeline(Pipeline[ScalarModelBase, ScalarPlan]):
     def check_dataset(self) -> CheckedDataset:
         cases, faults = self.cases, list(self.cases.faults)
         self.labels_NPO = self._labels(cases, faults)
-        read = partial(self.read_images, self.dataset_folder)
+        read = partial(self.read_images, self.image_folder)
         self._image_facts = survey_images(
-            cases, read, self.dataset_folder, faults, has_mask=bool(self.layout.mask_column)
+            cases, read, self.image_folder, faults, has_mask=bool(self.layout.mask_column)
         )
         images = {
             subject: list(filter(None, map(self._image_facts.get, cases.files_of(index))))
@@ -173,7 +182,7 @@ class ScalarPipeline(Pipeline[ScalarModelBase, ScalarPlan]):
             files: self._image_facts[files].fingerprint for index in indices for files in self.cases.files_of(index)
         }
         images = (
-            ImageStore(self.cache, plan, partial(self.read_images, self.dataset_folder), fingerprints)
+            ImageStore(self.cache, plan, partial(self.read_images, self.image_folder), fingerprints)
             if fingerprints
             else None
         )
@@ -181,12 +190,8 @@ class ScalarPipeline(Pipeline[ScalarModelBase, ScalarPlan]):
 
     def training_batch(self, position: int) -> dict[str, Any]:
         seed, size, pool = self.config.seed, self.plan.train_batch_size, self._training_indices
-        rng = random_stream(seed, Stream.SAMPLE, position)
-        if self.plan.use_imbalanced_sampler_for_training:
-            places = np.searchsorted(self._cumulative_chances[:-1], rng.random(size))
-        else:
-            places = np.array([shuffled_index(seed, len(pool), position * size + number) for number in range(size)])
-        return self.batcher.batch(pool[places], rng)
+        places = drawn_indices(seed, len(pool), range(position * size, (position + 1) * size), self._cumulative_chances)
+        return self.batcher.batch(pool[places], random_stream(seed, Stream.SAMPLE, position))
 
     def validation_batches(self) -> Sequence[dict[str, Any]]:
         return self._batches_of(self._labelled(self.subjects(VAL)))
@@ -210,7 +215,7 @@ class ScalarPipeline(Pipeline[ScalarModelBase, ScalarPlan]):
     def score(self, source: SavedModel | Path, about: pd.DataFrame, folder: Path) -> Findings:
         if isinstance(source, Path):
             raise UserError("--predictions takes label maps. To score classes or numbers, give --model_folder.")
-        predictor = self._predictor(source, self.cases, self.dataset_folder)
+        predictor = self._predictor(source, self.cases, self.image_folder)
         outputs_NPO = predictor.outputs(self.cases.indices(about.index))
         refuse(predictor.faults)
         return self._conclude(source, outputs_NPO, about, folder, predictor.explain)
@@ -238,13 +243,19 @@ class ScalarPipeline(Pipeline[ScalarModelBase, ScalarPlan]):
             self.plan, self.labels_NPO[indices], self.cases.numbers_VF[self.cases.visits(indices)]
         )
 
+    def measures(self) -> pd.DataFrame:
+        return description.of_each_subject(self.cases, self.layout, self._image_facts)
+
+    def thumbnail(self, subject: str) -> np.ndarray | None:
+        files = next(filter(self._image_facts.__contains__, self.cases.files_of(self.cases.index_of[subject])), None)
+        return description.thumbnail(self.read_images(self.image_folder, files)[0]) if files else None
+
     def describe_method(self, model: SavedModel) -> str:
         return description.of_method(self.config, is_custom=model.description["custom_network"])
 
     def _filtered(self, table: pd.DataFrame, path: Path) -> pd.DataFrame:
         require_filled(path, table, self.config.subject_column)
-        if (last := table[self.config.subject_column].iloc[-1]).casefold().rstrip(":") in _SUMMARY_ROWS:
-            raise FileError(path, f"Its last row, '{last}', is a summary and not a subject.", "Remove that row.")
+        require_no_summary(path, table, self.config.subject_column)
         for column, value in self.config.expected_column_values or []:
             if column in table and (table := table[table[column] == value]).empty:
                 raise UserError(f"No row has '{value}' for '{column}'. Check expected_column_values.")
@@ -279,8 +290,18 @@ class ScalarPipeline(Pipeline[ScalarModelBase, ScalarPlan]):
         return self._labelled(self.subjects(TRAIN))
 
     @cached_property
-    def _cumulative_chances(self) -> np.ndarray:
-        return sampling_weights(self.labels_NPO[self._training_indices], self.targets).cumsum()
+    def _cumulative_chances(self) -> np.ndarray | None:
+        chances = self.source_chances([self.cases.subjects[index] for index in self._training_indices])
+        if self.plan.use_imbalanced_sampler_for_training:
+            balanced = sampling_weights(self.labels_NPO[self._training_indices], self.targets)
+            chances = balanced if chances is None else chances * balanced
+        return None if chances is None else chances.cumsum() / chances.sum()
+
+    def _with_whole_paths(self, rows: pd.DataFrame) -> pd.DataFrame:
+        folders = rows[SOURCE].map({source.name: source.folder.absolute() for source in self.sources})
+        columns = {source.column for source in self.layout.images} | set(filter(None, [self.layout.mask_column]))
+        whole = {name: rows[name].combine(folders, lambda cell, folder: str(path_in(folder, cell))) for name in columns}
+        return rows.assign(**{name: paths.mask(is_blank(rows[name]), "") for name, paths in whole.items()})
 
     def _batches_of(self, indices: np.ndarray) -> Sequence[dict[str, Any]]:
         size = 2 * self.plan.train_batch_size

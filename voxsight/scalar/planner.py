@@ -28,6 +28,7 @@ _LARGEST_IMAGE_VOXELS = {True: 512**2, False: 160**3}
 _SMALLEST_SIDE = 24
 # Passes over the training set by each network: what an image model needs, and after which more no longer help.
 _WANTED_IMAGE_PASSES, _MOST_IMAGE_PASSES, _TABLE_PASSES = 50, 100, 20
+_FEWEST_IMAGES_PLANNED_FOR = 200
 _FEWEST_STEPS, _EPOCHS = 400, 10
 
 
@@ -149,7 +150,7 @@ def _choose_images(config: ScalarModelBase, planner: Planner, data: TrainingData
     def seconds(size: Shape, products: float) -> float:
         return (6 * products + _FLOPS_PER_VOXEL * in_channels * math.prod(size)) / (planner.device.flops * _EFFICIENCY)
 
-    allowed = planner.seconds / (_WANTED_IMAGE_PASSES * max(len(facts), 400))
+    allowed = planner.seconds / (_WANTED_IMAGE_PASSES * max(len(facts), _FEWEST_IMAGES_PLANNED_FOR))
     sizes = [planner.given("image_size")] if planner.given("image_size") else _sizes(extent, spacing, is_flat)
     architecture = (
         read_architecture(config.pretrained_encoder) if config.pretrained_encoder else planner.given("encoder_config")

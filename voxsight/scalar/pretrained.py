@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from voxsight.errors import UserError
+from voxsight.errors import UserError, import_extra
 from voxsight.imaging.geometry import Shape
 
 _FILE_SUFFIXES = (".safetensors", ".json", ".bin", ".pt", ".pth")
@@ -74,13 +74,7 @@ def _locate(name: str) -> str:
 
 
 def _transformers() -> ModuleType:
-    try:
-        import transformers
-    except ImportError:
-        raise UserError(
-            'A pretrained encoder needs an extra. In the Voxsight folder: pip install ".[pretrained]"'
-        ) from None
-    return transformers
+    return import_extra("transformers", "pretrained")
 
 
 @contextmanager

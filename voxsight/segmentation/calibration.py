@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from voxsight.segmentation.inference import Prediction, Segmenter
-from voxsight.segmentation.plan import Labels
+from voxsight.segmentation.labels import Annotation, Labels
 from voxsight.segmentation.postprocessing import PostProcessing, main_piece, without_holes
 from voxsight.segmentation.subjects import Scan
 
@@ -17,7 +17,7 @@ _WORTHWHILE_GAIN = 0.002
 _FEWEST_SUBJECTS = 3
 
 
-def choose_post_processing(segmenter: Segmenter, subjects: Iterable[tuple[Scan, np.ndarray]]) -> PostProcessing:
+def choose_post_processing(segmenter: Segmenter, subjects: Iterable[tuple[Scan, Annotation]]) -> PostProcessing:
     """A step is taken if it helps on average and harms few subjects.
 
     An organ that is one piece throughout the training labels keeps only its main piece, unless that does harm:
@@ -27,8 +27,8 @@ def choose_post_processing(segmenter: Segmenter, subjects: Iterable[tuple[Scan, 
     blur = tuple(round(_BLUR_WORKING_VOXELS * min(plan.working_spacing), 2) for _ in range(3))
     smoothed = replace(segmenter, post_processing=PostProcessing.model_validate({"posterior_smoothing_mm": blur}))
     rows = []
-    for scan, truth_ZYX in subjects:
-        plain, blurred = (_scores(one(scan), truth_ZYX, plan.labels) for one in (segmenter, smoothed))
+    for scan, truth in subjects:
+        plain, blurred = (_scores(one(scan), truth, plan.labels) for one in (segmenter, smoothed))
         rows += [{"structure": name, **plain[name], "smooth": blurred.get(name, {}).get("plain")} for name in plain]
     scores = pd.DataFrame(rows, columns=["structure", "plain", "main", "filled", "smooth"]).set_index("structure")
     gains = scores.astype(float).sub(scores["plain"].astype(float), axis="index")
@@ -49,15 +49,18 @@ def choose_post_processing(segmenter: Segmenter, subjects: Iterable[tuple[Scan, 
     )
 
 
-def _scores(prediction: Prediction, truth_ZYX: np.ndarray, labels: Labels) -> dict[str, dict[str, float]]:
+def _scores(prediction: Prediction, truth: Annotation, labels: Labels) -> dict[str, dict[str, float]]:
     scores: dict[str, dict[str, float]] = {}
-    for name, box in labels.boxes(prediction.classes_ZYX, truth_ZYX).items():
-        classes_ZYX, counted_ZYX = prediction.classes_ZYX[box], truth_ZYX[box] < labels.class_count
-        ours_ZYX, true_ZYX = labels.mask_of(name, classes_ZYX), labels.mask_of(name, truth_ZYX[box])
+    ours = labels.annotation(prediction.classes_ZYX)
+    for name in truth.structures:
+        if not (box := truth.box(name, ours)):
+            continue
+        ours_ZYX, true_ZYX, counted_ZYX = ours.mask(name, box), truth.mask(name, box), truth.counted(box)
+        can_join_ZYX = ours.with_codes(labels.switched(name, on=True)[ours.codes_ZYX[box]]).mask(name)
         masks = {
             "plain": ours_ZYX,
             "main": main_piece(ours_ZYX, prediction.confidence_ZYX[box]),
-            "filled": ours_ZYX | (without_holes(ours_ZYX, truth_ZYX.shape) & (classes_ZYX == 0)),
+            "filled": without_holes(ours_ZYX, ours.codes_ZYX.shape) & can_join_ZYX,
         }
         true = np.count_nonzero(true_ZYX)
         scores[name] = {

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from voxsight.training.steps import LossFunction
 
 Names = Annotated[list[str], Field(min_length=1)]
+Byte = Annotated[int, Field(ge=0, le=255)]
 
 
 class SegmentationLoss(Choice):
@@ -69,19 +70,62 @@ class MaskSettings(Settings):
     """Also write the entropy over the classes, scaled to 0-255."""
 
 
-class SegmentationModelBase(MaskSettings, ModelConfigBase):
+class DicomSettings(Settings):
+    """DICOM results of predict"""
+
+    save_rtstruct: bool = False
+    """Also write an RT structure set. The input must be a DICOM series."""
+    save_dicom_seg: bool = False
+    """Also write a DICOM segmentation. The input must be a DICOM series."""
+    use_dicom: bool = False
+    """Also write the RT structure set in a zip, as InnerEye did."""
+    result_zip_dicom_name: Annotated[str, Field(pattern=r"^[^/\\]+\.zip$")] = "segmentation.dcm.zip"
+    """The name of that zip."""
+    ground_truth_ids_display_names: Names | None = None
+    """For each structure, its name in a viewer. Unset: its id."""
+    colours: list[tuple[Byte, Byte, Byte]] | None = None
+    """For each structure, red, green and blue. As a flag: [[255,0,0],[0,255,0]]. Unset: those of the report."""
+    roi_interpreted_types: list[Annotated[str, Field(pattern=r"^(None|[A-Z_]{0,16})$")]] | None = None
+    """For each structure, its kind in a planning system: ORGAN, EXTERNAL, CTV, None and so on. Unset: ORGAN."""
+    manufacturer: Annotated[str, Field(min_length=1)] = "Voxsight"
+    """The Manufacturer tag."""
+    interpreter: str = ""
+    """The ROI Interpreter tag."""
+    model_id: str | None = None
+    """The Software Versions tag. Unset: the start of the weights' checksum."""
+
+    def require_one_for_each(self, structures: list[str]) -> None:
+        for name in ("ground_truth_ids_display_names", "colours", "roi_interpreted_types"):
+            if len(getattr(self, name) or structures) != len(structures):
+                raise SettingsError(f"{name} needs one entry for each of {structures}.")
+
+
+class SegmentationModelBase(DicomSettings, MaskSettings, ModelConfigBase):
     """Segmentation"""
 
-    prediction_fields: ClassVar[tuple[str, ...]] = (*ModelConfigBase.prediction_fields, *MaskSettings.model_fields)
+    prediction_fields: ClassVar[tuple[str, ...]] = (
+        *ModelConfigBase.prediction_fields,
+        *MaskSettings.model_fields,
+        *DicomSettings.model_fields,
+    )
     evaluation_fields: ClassVar[tuple[str, ...]] = (
         *ModelConfigBase.evaluation_fields,
         *("surface_dice_tolerance_mm", "ground_truth_ids", "image_channels"),
+        *("structure_names", "allow_incomplete_labels", "empty_structures_are_absent"),
     )
 
     image_channels: Names | None = None
     """The image channels that the network sees, in order. Unset: all that the data set has."""
     ground_truth_ids: Names | None = None
     """The structures to learn. Unset: all that the data set has."""
+    structure_names: dict[str, str] = {}
+    """Names in the files, or label values, and the structure that each stands for: {"Lt Parotid":"parotid_l"}."""
+    allow_incomplete_labels: bool = False
+    """Leave a structure that a subject has no annotation of out of its loss and scores, and do not refuse it."""
+    empty_structures_are_absent: bool = False
+    """Take a structure without contours in an RT structure set as absent, and not as yet to be drawn."""
+    check_exclusive: bool = False
+    """Refuse structures that overlap."""
     mask_id: str | None = None
     """The dataset.csv channel outside which everything is background."""
     working_spacing: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None
@@ -95,7 +139,7 @@ class SegmentationModelBase(MaskSettings, ModelConfigBase):
     crop_size: tuple[PositiveInt, PositiveInt, PositiveInt] | None = None
     """The training patch, in working voxels (Z, Y, X)."""
     class_weights: list[Share] | None = None
-    """The chance of centring a patch on each class. The first entry is the chance of a patch anywhere."""
+    """The chance of centring a patch on each structure. The first entry is the chance of a patch anywhere."""
     feature_channels: Annotated[list[PositiveInt], Field(min_length=1)] | None = None
     """The U-Net's width at each level. A single number is the first level's, and is doubled for each next one."""
     mirror_left_right: bool | None = None
@@ -120,7 +164,7 @@ class SegmentationModelBase(MaskSettings, ModelConfigBase):
         """A function of logits (B, K, Z, Y, X) and class indices (B, Z, Y, X). Index K marks a voxel to leave out."""
         from voxsight.segmentation.losses import create_loss
 
-        return create_loss(self)
+        return create_loss(self, self.plan.labels)
 
     def create_pipeline(self) -> "SegmentationPipeline":
         from voxsight.segmentation.pipeline import SegmentationPipeline

@@ -1,7 +1,7 @@
 """Scoring a model, or any tool's label maps, against a data set."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -15,15 +15,17 @@ from voxsight.data.workers import map_in_threads, one_ahead
 from voxsight.errors import Fault, FileError, refuse
 from voxsight.files import folder_name
 from voxsight.imaging.formats import image_stem, list_images
+from voxsight.imaging.paths import spelling_key
 from voxsight.reports.breakdown import write_breakdown
 from voxsight.reports.page import Findings, Section
 from voxsight.segmentation import metrics, report
+from voxsight.segmentation.catalogue import Catalogue, Drawn, SubjectFiles, renamed
 from voxsight.segmentation.config import SegmentationModelBase
-from voxsight.segmentation.layouts import Catalogue
+from voxsight.segmentation.labels import Annotation, Labels
 from voxsight.segmentation.pictures import contour_figure
-from voxsight.segmentation.plan import Labels
-from voxsight.segmentation.prediction import Result, ResultWriter
-from voxsight.segmentation.subjects import Scan, classes_from_label_map, in_standard_orientation, load_subject
+from voxsight.segmentation.prediction import Result, ResultWriter, mask_file_name
+from voxsight.segmentation.structures import structures_in
+from voxsight.segmentation.subjects import Scan, load_annotation, load_subject
 
 _CONFIDENCE_LEVELS = 256
 
@@ -35,85 +37,99 @@ class Evaluation:
     about: pd.DataFrame
     """A row for each subject: its group, and the columns to break the scores down by."""
     folder: Path
+    _listings: dict[Path, dict[str, Path]] = field(default_factory=dict)
 
     def of_model(self, writer: ResultWriter) -> Findings:
-        tally_2L = np.zeros((2, _CONFIDENCE_LEVELS), int)
+        tally_2L, labels = np.zeros((2, _CONFIDENCE_LEVELS), int), writer.segmenter.plan.labels
         flagged = {}
 
-        def computed() -> Iterator[tuple[str, Result, np.ndarray]]:
+        def computed() -> Iterator[tuple[str, Result, Annotation]]:
             loaded = one_ahead(partial(load_subject, self.catalogue), self.about.index)
-            for subject, (scan, truth_ZYX) in zip(self.about.index, loaded, strict=True):
-                yield subject, writer.compute(scan), truth_ZYX
+            for subject, (scan, truth) in zip(self.about.index, loaded, strict=True):
+                yield subject, writer.compute(scan), truth
 
-        def finish(job: tuple[str, Result, np.ndarray]) -> list[dict[str, object]]:
-            subject, result, truth_ZYX = job
+        def finish(job: tuple[str, Result, Annotation]) -> list[dict[str, object]]:
+            subject, result, truth = job
             predicted_ZYX = result.prediction.classes_ZYX
             if flags := writer.write(subject, result)["flags"]:
                 flagged[subject] = "; ".join(flags)
-            judged_ZYX = ((predicted_ZYX > 0) | (truth_ZYX > 0)) & (truth_ZYX < self.catalogue.labels.class_count)
-            is_right = predicted_ZYX[judged_ZYX] == truth_ZYX[judged_ZYX]
+            judged_ZYX = ((predicted_ZYX > 0) | (truth.codes_ZYX > 0)) & truth.counted()
+            true_classes = labels.classes_for(truth.with_codes(truth.codes_ZYX[judged_ZYX]))
+            is_right = labels.stand_ins(truth.structures)[predicted_ZYX[judged_ZYX]] == true_classes
             cells = is_right * _CONFIDENCE_LEVELS + result.prediction.confidence_ZYX[judged_ZYX]
             tally_2L[:] += np.bincount(cells, minlength=tally_2L.size).reshape(tally_2L.shape)
-            return self._score(subject, result.scan, predicted_ZYX, truth_ZYX)
+            return self._score(subject, result.scan, labels.annotation(predicted_ZYX), truth)
 
         scores = pd.DataFrame([row for rows in one_ahead(finish, computed()) for row in rows])
         extras = [report.calibration_section(tally_2L)] if self.config.generate_report and tally_2L.any() else []
         if flagged:
             table = pd.DataFrame(flagged.items(), columns=["Subject", "Difference"])
             extras.append(Section("Scans unlike the training data", table=table))
-        return self._conclude(scores, writer.mask_path, writer.segmenter.plan.labels, extras)
+        return self._conclude(scores, lambda subject: self.folder, labels, extras)
 
     def of_label_maps(self, predictions: Path) -> Findings:
-        flat = {image_stem(path): path for path in list_images(predictions)}
-
-        def path_of(subject: str) -> Path:
-            return flat.get(subject) or predictions / folder_name(subject) / self.config.result_image_name
-
         def score(subject: str) -> list[dict[str, object]] | Fault:
             try:
-                scan, truth_ZYX = load_subject(self.catalogue, subject)
-                return self._score(subject, scan, _read(path_of(subject), scan, self.catalogue.labels), truth_ZYX)
+                scan, truth = load_subject(self.catalogue, subject)
+                return self._score(subject, scan, self._read(predictions, subject, scan, self.catalogue.labels), truth)
             except FileError as error:
                 return Fault.from_error(subject, error)
 
         fix = "Save it as SUBJECT.nii.gz or SUBJECT/segmentation.nii.gz. Leaving a subject out would flatter the mean."
-        refuse(
-            Fault(name, predictions, "It has no prediction.", fix)
-            for name in self.about.index
-            if not path_of(name).is_file()
-        )
+        missing = [name for name in self.about.index if not self._find(predictions, name)]
+        refuse(Fault(name, predictions, "It has no prediction.", fix) for name in missing)
         results = list(map_in_threads(score, self.about.index))
         refuse(result for result in results if isinstance(result, Fault))
         scores = pd.DataFrame([row for rows in results if isinstance(rows, list) for row in rows])
-        return self._conclude(scores, path_of, self.catalogue.labels)
+        return self._conclude(scores, lambda subject: predictions, self.catalogue.labels)
 
     def of_folds(self, folders: Sequence[Path]) -> Findings:
         tables = [metrics.read_scores(folder) for folder in folders]
         homes = {subject: folder for folder, table in zip(folders, tables, strict=True) for subject in table["Patient"]}
-        order = {name: place for place, name in enumerate(self.catalogue.labels.structures)}
-        scores = pd.concat(tables, ignore_index=True).sort_values(
-            "Structure", key=lambda names: names.map(order), kind="stable"
-        )
-        name = self.config.result_image_name
-        return self._conclude(
-            scores, lambda subject: homes[subject] / folder_name(subject) / name, self.catalogue.labels
-        )
+        return self._conclude(pd.concat(tables, ignore_index=True), homes.__getitem__, self.catalogue.labels)
 
-    def _score(
-        self, subject: str, scan: Scan, predicted_ZYX: np.ndarray, truth_ZYX: np.ndarray
-    ) -> list[dict[str, object]]:
-        labels, tolerance_mm = self.catalogue.labels, self.config.surface_dice_tolerance_mm
-        return metrics.score_subject(subject, predicted_ZYX, truth_ZYX, scan.image.grid, labels, tolerance_mm)
+    def _find(self, predictions: Path, subject: str) -> SubjectFiles | None:
+        """A mask for each structure comes before a label map, which cannot show overlaps."""
+        if predictions not in self._listings:
+            self._listings[predictions] = {
+                image_stem(path): path for path in list_images(predictions) if path.is_file()
+            }
+        own, names = predictions / folder_name(subject), self.catalogue.labels.structures
+        masks = [Drawn(name, own / mask_file_name(name, self.config)) for name in names]
+        if all(one.path.is_file() for one in masks):
+            return SubjectFiles([], structure_masks=masks)
+        path = self._listings[predictions].get(subject, own / self.config.result_image_name)
+        return SubjectFiles([], path) if path.is_file() else None
+
+    def _read(self, predictions: Path, subject: str, scan: Scan, labels: Labels) -> Annotation:
+        files = self._find(predictions, subject)
+        assert files is not None
+        as_drawn = self.config.model_copy(update={"empty_structures_are_absent": True})
+        if files.label_map and (drawn := structures_in(files.label_map, as_drawn)) is not None:
+            names = {spelling_key(name): name for name in labels.structures}
+            keyed = [(spelling_key(renamed(one.name, self.config)), one.path) for one in drawn]
+            files = SubjectFiles([], structure_masks=[Drawn(names[key], path) for key, path in keyed if key in names])
+        found = load_annotation(files, scan.source_grid, labels)
+        return replace(found, structures={name: found.structures.get(name, []) for name in labels.structures})
+
+    def _score(self, subject: str, scan: Scan, predicted: Annotation, truth: Annotation) -> list[dict[str, object]]:
+        return metrics.score_subject(subject, predicted, truth, scan.image.grid, self.config.surface_dice_tolerance_mm)
 
     def _conclude(
-        self, scores: pd.DataFrame, path_of: Callable[[str], Path], written_as: Labels, extras: Sequence[Section] = ()
+        self, scores: pd.DataFrame, folder_of: Callable[[str], Path], written_as: Labels, extras: Sequence[Section] = ()
     ) -> Findings:
+        names = list(self.catalogue.labels.structures)
+        scores = scores.sort_values("Structure", key=lambda column: column.map(names.index), kind="stable")
+
         def summarise(about: pd.DataFrame) -> pd.DataFrame:
-            return metrics.aggregate(scores[scores["Patient"].isin(about.index)], about[GROUP])
+            summary = metrics.aggregate(scores[scores["Patient"].isin(about.index)], about[GROUP])
+            if self.config.allow_incomplete_labels:
+                summary.insert(2, "total_patients", len(about))
+            return summary
 
         def draw(subject: str) -> Figure:
-            scan, truth_ZYX = load_subject(self.catalogue, subject)
-            return contour_figure(scan, truth_ZYX, _read(path_of(subject), scan, written_as), self.catalogue.labels)
+            scan, truth = load_subject(self.catalogue, subject)
+            return contour_figure(scan, truth, self._read(folder_of(subject), subject, scan, written_as), names)
 
         write_table(self.folder / "metrics.csv", scores.sort_values(["Structure", "Dice"], kind="stable").round(5))
         write_table(self.folder / "metrics_aggregates.csv", (summary := summarise(self.about)).round(5))
@@ -121,7 +137,3 @@ class Evaluation:
         return report.findings(
             scores, summary, breakdown, self.about[GROUP], draw if self.config.generate_report else None, extras
         )
-
-
-def _read(path: Path, scan: Scan, labels: Labels) -> np.ndarray:
-    return in_standard_orientation(classes_from_label_map(path, scan.source_grid, labels), scan.source_grid)

@@ -29,7 +29,7 @@ def describe_graph(network: torch.nn.Module, plan: SegmentationPlan, calibration
             "Average the windows' logits with Gaussian weights, whose standard deviation is a sixth of the window.",
             "Take the softmax over axis 1, resize it linearly to the cropped box, and average any ensemble members.",
             "Take the likeliest class, apply post_processing, and set all outside the box or mask to background.",
-            "Class i stands for label value class_values[i]. Undo the swaps and flips.",
+            "Class i has the value class_values[i], which structures lists. Undo the swaps and flips.",
         ],
         constants=plan.model_dump(
             mode="json", include={"image_channels", "mask_id", "normalisation", "working_spacing", "crop_size"}

@@ -14,13 +14,14 @@ import numpy as np
 import torch
 from torch import nn
 
+from voxsight.imaging.geometry import Box
 from voxsight.imaging.resizing import axis_weights, mix_axes, support
 from voxsight.parallel.placement import device_of
 from voxsight.segmentation.plan import SegmentationPlan
 from voxsight.segmentation.postprocessing import PostProcessing
 from voxsight.segmentation.preprocessing import preprocess
 from voxsight.segmentation.subjects import Scan
-from voxsight.segmentation.windows import TEST_OVERLAP, Box, blended_logits
+from voxsight.segmentation.windows import TEST_OVERLAP, blended_logits
 
 _VALUES_PER_BLOCK, _VALUES_PER_SLAB = 2**28, 2**22
 _AUGMENTATION_ZOOMS = (1.0, 0.92, 1.08)

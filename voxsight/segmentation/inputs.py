@@ -5,7 +5,9 @@ from pathlib import Path
 
 from voxsight.errors import Fault, FileError, UserError
 from voxsight.imaging.formats import image_stem
-from voxsight.segmentation.layouts import SubjectFiles, numbered_channels, read_channel_table, rows_faults
+from voxsight.segmentation.catalogue import SubjectFiles
+from voxsight.segmentation.channel_table import read_channel_table, rows_faults
+from voxsight.segmentation.layouts import numbered_channels
 from voxsight.segmentation.plan import SegmentationPlan
 from voxsight.training.inputs import Inputs
 

@@ -1,12 +1,14 @@
-"""Soft Dice, cross-entropy, focal loss and their mixtures. Axes: B batch, K classes, V voxels."""
+"""Soft Dice, cross-entropy, focal loss and their mixtures. Axes: B batch, K classes, S structures, V voxels."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from voxsight.errors import TrainingError
 from voxsight.segmentation.config import MixtureLossComponent, SegmentationLoss, SegmentationModelBase
+from voxsight.segmentation.labels import Labels
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,8 @@ class MixtureLoss:
     components: Sequence[MixtureLossComponent]
     focal_gamma: float = 1.0
     label_smoothing: float = 0.0
+    members_SK: np.ndarray | None = None
+    """Where structures span several classes, which are theirs: Dice is of whole structures."""
 
     def __call__(self, logits_BKZYX: torch.Tensor, classes_BZYX: torch.Tensor) -> torch.Tensor:
         if logits_BKZYX.shape[2:] != classes_BZYX.shape[1:]:
@@ -36,11 +40,7 @@ class MixtureLoss:
         for weight, loss_type, power in self.components:
             weight_K = voxels_K.clamp_min(1) ** -power
             if loss_type is SegmentationLoss.SoftDice:
-                p_BKV = log_p_BKV.exp()
-                overlap_K, predicted_K = (p_BKV * target_BKV).sum((0, 2)), (p_BKV * counted_B1V).sum((0, 2))
-                # Over the whole batch, so that a patch without the structure is not a perfect or a worthless score.
-                dice_K = (2 * overlap_K + 1) / (predicted_K + voxels_K + 1)
-                part = 1 - (dice_K * weight_K)[1:].sum() / weight_K[1:].sum()
+                part = self._dice(log_p_BKV.exp(), target_BKV, counted_B1V, power)
             else:
                 surprise_BKV = log_p_BKV * smooth_BKV
                 if loss_type is SegmentationLoss.Focal:
@@ -49,9 +49,33 @@ class MixtureLoss:
             total = total + weight * part
         return total / sum(component.weight for component in self.components)
 
+    def _dice(
+        self, p_BKV: torch.Tensor, target_BKV: torch.Tensor, counted_B1V: torch.Tensor, power: float
+    ) -> torch.Tensor:
+        p_BSV, target_BSV = (
+            values[:, 1:] if self.members_SK is None else values.new_tensor(self.members_SK) @ values
+            for values in (p_BKV, target_BKV)
+        )
+        overlap_S, predicted_S, true_S = (
+            one.sum((0, 2)) for one in (p_BSV * target_BSV, p_BSV * counted_B1V, target_BSV)
+        )
+        # Over the whole batch, so that a patch without the structure is not a perfect or a worthless score.
+        dice_S, weight_S = (2 * overlap_S + 1) / (predicted_S + true_S + 1), true_S.clamp_min(1) ** -power
+        return 1 - (dice_S * weight_S).sum() / weight_S.sum()
 
-def create_loss(config: SegmentationModelBase) -> MixtureLoss:
+
+def merge_classes(logits_BKZYX: torch.Tensor, stand_ins_BK: torch.Tensor) -> torch.Tensor:
+    """Logits in which each class has handed its probability to its stand-in. Any loss is then blind to the
+    structures that a subject has no annotation of, and teaches neither them nor their absence."""
+    p_BKV = logits_BKZYX.float().flatten(2).softmax(1)
+    gather_BKK = torch.nn.functional.one_hot(stand_ins_BK, p_BKV.shape[1]).mT.float()
+    return (gather_BKK @ p_BKV).clamp_min(1e-12).log().view(logits_BKZYX.shape)
+
+
+def create_loss(config: SegmentationModelBase, labels: Labels | None = None) -> MixtureLoss:
     components = config.mixture_loss_components
     if config.loss_type is not SegmentationLoss.Mixture:
         components = [MixtureLossComponent(1.0, config.loss_type, config.loss_class_weight_power or 0.0)]
-    return MixtureLoss(components, config.focal_loss_gamma, config.label_smoothing_eps)
+    has_overlaps = labels and any(len(values) > 1 for values in labels.structures.values())
+    members_SK = labels.members_SK if labels and has_overlaps else None
+    return MixtureLoss(components, config.focal_loss_gamma, config.label_smoothing_eps, members_SK)

@@ -11,7 +11,7 @@ from voxsight.data.tables import read_table
 from voxsight.data.workers import usable_cores
 from voxsight.imaging.geometry import Grid
 from voxsight.reports.statistics import bootstrap, column_means, interval, interval_of_means
-from voxsight.segmentation.plan import Labels
+from voxsight.segmentation.labels import Annotation
 
 DISTANCES = ["HausdorffDistance_mm", "MeanDistance_mm", "HD95_mm"]
 SCORES = ["Dice", *DISTANCES, "SurfaceDice"]
@@ -19,16 +19,13 @@ TRUE_ML, PREDICTED_ML, ERROR_ML, DIAGONAL = "TrueVolume_ml", "PredictedVolume_ml
 
 
 def score_subject(
-    subject: str, predicted_ZYX: np.ndarray, truth_ZYX: np.ndarray, grid: Grid, labels: Labels, tolerance_mm: float
+    subject: str, predicted: Annotation, truth: Annotation, grid: Grid, tolerance_mm: float
 ) -> list[dict[str, object]]:
-    """One row for each structure, from two maps of classes."""
-    if labels.ignore_value is not None:
-        predicted_ZYX = np.where(truth_ZYX == labels.class_count, 0, predicted_ZYX)
-    diagonal_mm = float(np.linalg.norm(np.multiply(grid.shape_zyx, grid.spacing_zyx)))
-    boxes, rows = labels.boxes(predicted_ZYX, truth_ZYX), []
-    for structure in labels.structures:
-        box = boxes.get(structure, (slice(0),) * 3)
-        masks = (labels.mask_of(structure, classes_ZYX[box]) for classes_ZYX in (predicted_ZYX, truth_ZYX))
+    """One row for each structure that the truth has an annotation of."""
+    diagonal_mm, rows = float(np.linalg.norm(np.multiply(grid.shape_zyx, grid.spacing_zyx))), []
+    for structure in truth.structures:
+        box = truth.box(structure, predicted) or (slice(0),) * 3
+        masks = predicted.mask(structure, box) & truth.counted(box), truth.mask(structure, box)
         scores = score_masks(*masks, grid=grid, tolerance_mm=tolerance_mm)
         rows.append({"Patient": subject, "Structure": structure, **scores, DIAGONAL: diagonal_mm})
     return rows

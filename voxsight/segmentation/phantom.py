@@ -6,8 +6,8 @@ import numpy as np
 from filelock import FileLock
 
 from voxsight.files import write_json
-from voxsight.imaging.formats import write_nifti
 from voxsight.imaging.geometry import Grid, Volume
+from voxsight.imaging.nifti import write_nifti
 
 _SUBJECTS = 20
 _GRID = Grid.axial((32, 64, 80), (4.0, 4.0, 4.0))

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from voxsight.data.cache import CacheEntry
+from voxsight.data.sources import DataSource
 from voxsight.data.splits import TRAIN, VAL
 from voxsight.data.workers import map_in_threads, one_ahead
 from voxsight.errors import Fault, UserError
@@ -22,12 +23,14 @@ from voxsight.imaging.resizing import resize_nearest
 from voxsight.parallel.devices import choose_device
 from voxsight.parallel.placement import ModelAndInfo, device_of, update_model_for_multiple_gpus
 from voxsight.reports.page import Findings
+from voxsight.segmentation import overview
 from voxsight.segmentation.calibration import choose_post_processing
+from voxsight.segmentation.catalogue import Catalogue
 from voxsight.segmentation.config import SegmentationModelBase
 from voxsight.segmentation.export import describe_graph
 from voxsight.segmentation.inference import Segmenter
 from voxsight.segmentation.inputs import find_scans
-from voxsight.segmentation.layouts import Catalogue, read_catalogue
+from voxsight.segmentation.layouts import read_catalogue
 from voxsight.segmentation.losses import create_loss
 from voxsight.segmentation.networks import UNet
 from voxsight.segmentation.phantom import write_phantom
@@ -40,7 +43,7 @@ from voxsight.segmentation.sampling import draw_patch
 from voxsight.segmentation.sizing import Size
 from voxsight.segmentation.subjects import load_subject
 from voxsight.segmentation.survey import SubjectFacts, survey_subject
-from voxsight.training.batches import LazyBatches, Stream, random_stream, shuffled_index
+from voxsight.training.batches import LazyBatches, Stream, drawn_indices, random_stream
 from voxsight.training.export import Graph
 from voxsight.training.inputs import Inputs
 from voxsight.training.model_folder import Member, SavedModel
@@ -59,7 +62,7 @@ class SegmentationPipeline(Pipeline[SegmentationModelBase, SegmentationPlan]):
 
     @cached_property
     def catalogue(self) -> Catalogue:
-        catalogue = read_catalogue(self.dataset_folder, self.table_path, self.config)
+        catalogue = read_catalogue(self.sources, self.config, self.cache)
         wanted = self.in_scope(catalogue.table["subject"])
         return replace(
             catalogue,
@@ -70,27 +73,34 @@ class SegmentationPipeline(Pipeline[SegmentationModelBase, SegmentationPlan]):
     def check_dataset(self) -> CheckedDataset:
         catalogue = self.catalogue
         surveys = map_in_threads(partial(survey_subject, catalogue, self.cache), catalogue.subjects)
-        results = dict(zip(catalogue.subjects, surveys, strict=True))
-        self.facts = {subject: facts for subject, facts in results.items() if isinstance(facts, SubjectFacts)}
-        faults = [fault for result in results.values() if isinstance(result, list) for fault in result]
+        self.facts, self._surveys, faults = dict[str, SubjectFacts](), dict[str, CacheEntry](), list[Fault]()
+        for subject, result in zip(catalogue.subjects, surveys, strict=True):
+            if isinstance(result, list):
+                faults += result
+            else:
+                self.facts[subject], self._surveys[subject] = result
+        for subject, facts in self.facts.items() if self.config.check_exclusive else ():
+            shared = [" and ".join(members) for members, _ in facts.combinations if len(members) > 1]
+            faults += [Fault(subject, None, f"{names} overlap.", "Turn check_exclusive off.") for names in shared]
+        self.warnings += catalogue.warnings
         return CheckedDataset(
             table=catalogue.table,
             fingerprints={subject: facts.fingerprint for subject, facts in self.facts.items()},
             faults=catalogue.faults + faults,
             image_digests={subject: [facts.image_digest] for subject, facts in self.facts.items()},
-            strata={subject: tuple(facts.classes) for subject, facts in self.facts.items()},
+            strata={subject: tuple(facts.structures) for subject, facts in self.facts.items()},
         )
 
     def make_plan(self, planner: Planner) -> SegmentationPlan:
         # A misspelt structure must be refused now, and not after training.
         PostProcessing().overridden_by(self.config, self.catalogue.labels)
+        self.config.require_one_for_each(list(self.catalogue.labels.structures))
         train, val = ([self.facts[subject] for subject in self.subjects(mode)] for mode in (TRAIN, VAL))
         return plan_segmentation(self.config, planner, self.catalogue, train, val, self._time_step)
 
     def preprocess(self) -> None:
-        labels = self.plan.labels
-        seen = {index for subject in self.subjects(TRAIN) for index in self.facts[subject].classes}
-        if unseen := [name for name in labels.structures if not seen.intersection(labels.classes_of(name))]:
+        seen = {name for subject in self.subjects(TRAIN) for name in self.facts[subject].structures}
+        if unseen := [name for name in self.plan.ground_truth_ids if name not in seen]:
             self.warnings.append(f"No training subject has {', '.join(unseen)}, so the model cannot learn it.")
         self._entries  # noqa: B018
 
@@ -100,14 +110,14 @@ class SegmentationPipeline(Pipeline[SegmentationModelBase, SegmentationPlan]):
     def training_batch(self, position: int) -> dict[str, Any]:
         seed, size, pool = self.config.seed, self.plan.train_batch_size, self.subjects(TRAIN)
         numbers = range(position * size, (position + 1) * size)
-        subjects = [pool[shuffled_index(seed, len(pool), number)] for number in numbers]
+        subjects = [pool[index] for index in drawn_indices(seed, len(pool), numbers, self._cumulative_chances)]
         device = choose_device(self.config)
         patches = [
             draw_patch(self._entries[subject], self.plan, random_stream(seed, Stream.SAMPLE, number), device)
             for subject, number in zip(subjects, numbers, strict=True)
         ]
         image, labels = map(torch.stack, zip(*patches, strict=True))
-        return {"image": image, "labels": labels, "subject_ids": subjects}
+        return self._batch(image, labels, subjects)
 
     def validation_batches(self) -> Sequence[dict[str, Any]]:
         return LazyBatches(self._whole_subject, self._validation_subjects)
@@ -128,11 +138,8 @@ class SegmentationPipeline(Pipeline[SegmentationModelBase, SegmentationPlan]):
             raise UserError(
                 f"A model is scored on its own structures, {ours.ground_truth_ids}. Leave out ground_truth_ids."
             )
-        same_classes = all(
-            theirs.labels.classes_of(name) == ours.labels.classes_of(name) for name in ours.ground_truth_ids
-        )
-        if not same_classes or len(theirs.channel_indices) != len(ours.normalisation):
-            raise UserError("The data set's channels or regions are not those of the model. Check its dataset.json.")
+        if len(theirs.channel_indices) != len(ours.normalisation):
+            raise UserError(f"The model takes {len(ours.normalisation)} channels, and this data set has others.")
         return self._evaluation(about, folder).of_model(self._writer(source, folder))
 
     def pool(self, model: SavedModel, folders: Sequence[Path], about: pd.DataFrame, folder: Path) -> Findings:
@@ -140,7 +147,13 @@ class SegmentationPipeline(Pipeline[SegmentationModelBase, SegmentationPlan]):
 
     def predict(self, model: SavedModel, inputs: Inputs, folder: Path) -> tuple[pd.DataFrame, list[Fault]]:
         scans, faults = find_scans(inputs, self.plan)
-        return predict_scans(self._writer(model, folder), scans, model.recipe(self.config), faults), faults
+        config, writer = self.config, self._writer(model, folder)
+        if config.save_rtstruct or config.save_dicom_seg or config.use_dicom:
+            from voxsight.segmentation.dicom_results import DicomResults
+
+            config.require_one_for_each(self.plan.ground_truth_ids)
+            writer = replace(writer, dicom=DicomResults(config, model.description["weights_sha256"]))
+        return predict_scans(writer, scans, model.recipe(config), faults), faults
 
     def export_graph(self, member: Member, calibration: dict[str, Any]) -> Graph:
         return describe_graph(member.network, self.plan, calibration)
@@ -154,11 +167,17 @@ class SegmentationPipeline(Pipeline[SegmentationModelBase, SegmentationPlan]):
                 ("field of view", [one.looks.extent_mm for one in facts]),
             )
         }
-        counts = {
-            f"With {name}": sum(not one.classes.keys().isdisjoint(labels.classes_of(name)) for one in facts)
-            for name in labels.structures
-        }
+        counts = {f"With {name}": sum(name in one.structures for one in facts) for name in labels.structures}
         return {**medians, **counts}
+
+    def measures(self) -> pd.DataFrame:
+        return overview.measures(self.catalogue, self.facts)
+
+    def thumbnail(self, subject: str) -> np.ndarray:
+        numbers = map(list(self.catalogue.labels.structures).index, self.facts[subject].annotated)
+        from voxsight.segmentation.pictures import outlined
+
+        return outlined(self._surveys[subject]["plane"], self._surveys[subject]["on_plane"], list(numbers))
 
     def describe_method(self, model: SavedModel) -> str:
         plan, config = self.plan, self.config
@@ -178,9 +197,9 @@ class SegmentationPipeline(Pipeline[SegmentationModelBase, SegmentationPlan]):
             f"grid, surface Dice with a tolerance of {config.surface_dice_tolerance_mm:g} mm."
         )
 
-    def _time_step(self, size: Size, batch: int) -> float:
+    def _time_step(self, size: Size, batch: int, classes: int) -> float:
         """Seconds for the network and the loss of one step, tried on noise."""
-        channels, classes = len(self.catalogue.channel_indices), self.catalogue.labels.class_count
+        channels = len(self.catalogue.channel_indices)
         model = update_model_for_multiple_gpus(ModelAndInfo(UNet(channels, classes, size.levels)), self.config).model
         image = torch.randn(batch, channels, *size.patch, device=device_of(model))
         loss, labels, seconds = create_loss(self.config), (image[:, 0] > 1).long(), []
@@ -213,7 +232,10 @@ class SegmentationPipeline(Pipeline[SegmentationModelBase, SegmentationPlan]):
     @cached_property
     def _entries(self) -> dict[str, CacheEntry]:
         plan = self.plan
-        recipe = plan.model_dump(mode="json", include={"working_spacing", "normalisation"})
+        recipe = (
+            plan.model_dump(mode="json", include={"working_spacing", "normalisation"}),
+            plan.labels.model_dump_json(),
+        )
 
         def entry(subject: str) -> CacheEntry:
             key = "segmentation", self.facts[subject].fingerprint, recipe
@@ -226,7 +248,16 @@ class SegmentationPipeline(Pipeline[SegmentationModelBase, SegmentationPlan]):
         entry = self._entries[subject]
         image_CZYX = torch.tensor(entry["image"]).float()
         classes_ZYX = torch.tensor(resize_nearest(entry["classes"], image_CZYX.shape[1:])).long()
-        return {"image": image_CZYX[None], "labels": classes_ZYX[None], "subject_ids": [subject]}
+        return self._batch(image_CZYX[None], classes_ZYX[None], [subject])
+
+    def _batch(self, image: torch.Tensor, classes: torch.Tensor, subjects: list[str]) -> dict[str, Any]:
+        annotated = [[name in self.facts[one].annotated for name in self.plan.ground_truth_ids] for one in subjects]
+        return {"image": image, "labels": classes, "subject_ids": subjects, "annotated": annotated}
+
+    @cached_property
+    def _cumulative_chances(self) -> np.ndarray | None:
+        chances = self.source_chances(self.subjects(TRAIN))
+        return None if chances is None else chances.cumsum()
 
 
 class PhantomPipeline(SegmentationPipeline):
@@ -240,5 +271,5 @@ class PhantomPipeline(SegmentationPipeline):
         )
 
     @cached_property
-    def dataset_path(self) -> Path:
-        return write_phantom(self.cache.folder.with_name("phantom-1"))
+    def sources(self) -> list[DataSource]:
+        return [DataSource(write_phantom(self.cache.folder.with_name("phantom-1")), self.config.dataset_csv)]

@@ -9,14 +9,15 @@ import numpy as np
 
 from voxsight.errors import UserError
 from voxsight.imaging.intensities import is_hounsfield
+from voxsight.segmentation.catalogue import Catalogue
 from voxsight.segmentation.config import PhotometricNormalizationMethod as Method
 from voxsight.segmentation.config import SegmentationModelBase
 from voxsight.segmentation.familiarity import TrainingRange
-from voxsight.segmentation.layouts import Catalogue
+from voxsight.segmentation.labels import Labels, labels_for
 from voxsight.segmentation.networks import total_stride
-from voxsight.segmentation.plan import Labels, Normalisation, SegmentationPlan
+from voxsight.segmentation.plan import Normalisation, SegmentationPlan
 from voxsight.segmentation.sizing import Demand, Size, fit
-from voxsight.segmentation.survey import ClassFacts, SubjectFacts
+from voxsight.segmentation.survey import StructureFacts, SubjectFacts
 from voxsight.segmentation.windows import VALIDATION_OVERLAP, window_starts
 from voxsight.settings import SettingsError
 from voxsight.training.options import OptimizerType
@@ -40,11 +41,11 @@ def plan_segmentation(
     catalogue: Catalogue,
     train: Sequence[SubjectFacts],
     val: Sequence[SubjectFacts],
-    time_step: Callable[[Size, int], float] | None = None,
+    time_step: Callable[[Size, int, int], float] | None = None,
 ) -> SegmentationPlan:
-    """`time_step` tries a size and a batch on the real device."""
-    labels = catalogue.labels
-    if not any(subject.classes for subject in train):
+    """`time_step` tries a size, a batch and a number of classes on the real device."""
+    labels = labels_for(catalogue.labels, [(subject.annotated, subject.combinations) for subject in train])
+    if not any(subject.structures for subject in train):
         raise UserError("No training subject has a labelled voxel. Check the label files.")
     planner.choose("image_channels", catalogue.image_channels, "from the data set")
     planner.record("stored_channels", catalogue.stored_channels, "the channels in the data set's files")
@@ -52,14 +53,14 @@ def plan_segmentation(
     planner.choose("mask_id", catalogue.mask_id, "from the data set")
     planner.record("labels", labels, "the label values of each structure, which predictions use too")
     _choose_normalisation(config, planner, catalogue, train)
-    size = _choose_size(config, planner, catalogue, train)
+    size = _choose_size(config, planner, labels, train)
     # Many cores or a 16-bit type speed up a bare convolution far more than a whole step, so the plan is tried out.
     if time_step and planner.device.is_measured:
         batch = config.train_batch_size or 2
-        reached = batch * size.patch_flops / _EFFICIENCY / time_step(size, batch)
+        reached = batch * size.patch_flops / _EFFICIENCY / time_step(size, batch, labels.class_count)
         if reached < planner.device.flops / _TOLERATED_SLOWDOWN:
             planner.use_device(replace(planner.device, flops=reached))
-            size = _choose_size(config, planner, catalogue, train)
+            size = _choose_size(config, planner, labels, train)
     patches = _choose_schedule(config, planner, size, train, val)
     _choose_sampling(planner, labels, train, patches / len(train))
     planner.choose_optimizer(OptimizerType.Muon, 0.01, 0.01, "suits a normalised U-Net")
@@ -70,12 +71,12 @@ def plan_segmentation(
     return planner.finish(SegmentationPlan)
 
 
-def _facts_of(train: Sequence[SubjectFacts], index: int) -> list[ClassFacts]:
-    return [subject.classes[index] for subject in train if index in subject.classes]
+def _facts_of(train: Sequence[SubjectFacts], name: str) -> list[StructureFacts]:
+    return [subject.structures[name] for subject in train if name in subject.structures]
 
 
-def _seen_classes(train: Sequence[SubjectFacts]) -> list[int]:
-    return sorted({index for subject in train for index in subject.classes})
+def _seen(train: Sequence[SubjectFacts]) -> list[str]:
+    return list(dict.fromkeys(name for subject in train for name in subject.structures))
 
 
 def _choose_normalisation(
@@ -96,7 +97,7 @@ def _choose_normalisation(
             low, high = mean - spread, mean + spread
             reasons.append(f"{name}: the level and window set in the config")
         else:
-            values = np.concatenate([facts.intensities[channel] for one in train for facts in one.classes.values()])
+            values = np.concatenate([facts.intensities[channel] for one in train for facts in one.structures.values()])
             low, high = np.percentile(values, [0.5, 99.5])
             mean, spread = values.clip(low, high).mean(), values.clip(low, high).std() or 1.0
             low, high = min(low, mean - 3 * spread), max(high, mean + 3 * spread)
@@ -118,18 +119,16 @@ def _step_flops(planner: Planner) -> float:
 
 
 def _choose_size(
-    config: SegmentationModelBase, planner: Planner, catalogue: Catalogue, train: Sequence[SubjectFacts]
+    config: SegmentationModelBase, planner: Planner, labels: Labels, train: Sequence[SubjectFacts]
 ) -> Size:
     spacing = np.median([subject.spacing_zyx for subject in train], axis=0)
     extent_mm = np.median([np.multiply(subject.content_shape, subject.spacing_zyx) for subject in train], axis=0)
     spans_mm = [
-        np.ptp([edge for facts in subject.classes.values() for edge in (facts.low_mm, facts.high_mm)], axis=0)
+        np.ptp([edge for facts in subject.structures.values() for edge in (facts.low_mm, facts.high_mm)], axis=0)
         for subject in train
-        if subject.classes
+        if subject.structures
     ]
-    thicknesses = [
-        np.median([facts.thickness_mm for facts in _facts_of(train, index)]) for index in _seen_classes(train)
-    ]
+    thicknesses = [np.median([facts.thickness_mm for facts in _facts_of(train, name)]) for name in _seen(train)]
     demand = Demand(
         spacing=spacing,
         view_mm=np.minimum(
@@ -137,8 +136,8 @@ def _choose_size(
         ),
         is_flat=np.median([subject.content_shape for subject in train], axis=0) <= 1,
         thinnest_mm=float(min(thicknesses)),
-        channels=len(catalogue.channel_indices),
-        classes=catalogue.labels.class_count,
+        channels=len(train[0].lowest_values),
+        classes=labels.class_count,
         batch=config.train_batch_size or 2,
         fixed_spacing=planner.given("working_spacing"),
         fixed_patch=config.crop_size,
@@ -201,12 +200,13 @@ def _choose_schedule(
 
 
 def _choose_sampling(planner: Planner, labels: Labels, train: Sequence[SubjectFacts], views: float) -> None:
-    foreground = labels.class_count - 1
+    foreground = len(labels.structures)
     weights = [_ANYWHERE_CHANCE, *[(1 - _ANYWHERE_CHANCE) / foreground] * foreground]
     if len(planner.choose("class_weights", weights, "every structure is seen equally often")) != len(weights):
-        raise SettingsError(f"class_weights needs {len(weights)} values: the background's, then one for each class.")
-    sided_classes = {index for index in _seen_classes(train) if _keeps_to_one_side(train, index)}
-    sided = [name for name in labels.structures if sided_classes.intersection(labels.classes_of(name))]
+        raise SettingsError(
+            f"class_weights needs {len(weights)} values: the background's, then one for each structure."
+        )
+    sided = [name for name in _seen(train) if _keeps_to_one_side(train, name)]
     reason = f"one side holds {', '.join(sided[:4])}" if sided else "no structure keeps to one side"
     # Augmentation slows learning, and pays only once a run meets its subjects often enough to memorise them.
     often = f"each subject is seen about {views:.0f} times"
@@ -215,12 +215,12 @@ def _choose_sampling(planner: Planner, labels: Labels, train: Sequence[SubjectFa
     planner.choose("augmentation_strength", round(min(math.sqrt(views / _VIEWS_FOR_FULL_AUGMENTATION), 1.0), 1), often)
 
 
-def _keeps_to_one_side(train: Sequence[SubjectFacts], index: int) -> bool:
+def _keeps_to_one_side(train: Sequence[SubjectFacts], name: str) -> bool:
     """Judged by position and not by name: against the middle of the image, and against that of all structures."""
     offsets = []
     for subject in train:
-        if facts := subject.classes.get(index):
-            edges = [edge[2] for other in subject.classes.values() for edge in (other.low_mm, other.high_mm)]
+        if facts := subject.structures.get(name):
+            edges = [edge[2] for other in subject.structures.values() for edge in (other.low_mm, other.high_mm)]
             middles = np.array([0.0, (min(edges) + max(edges)) / 2])
             offsets.append((facts.centre_mm[2] - middles) / (facts.high_mm[2] - facts.low_mm[2]))
     return bool((np.abs(np.median(offsets, axis=0)) > 0.2).any())
@@ -228,16 +228,15 @@ def _keeps_to_one_side(train: Sequence[SubjectFacts], index: int) -> bool:
 
 def _choose_cleaning(planner: Planner, labels: Labels, train: Sequence[SubjectFacts]) -> None:
     def is_one_piece(structure: str) -> bool:
-        first, *others = labels.classes_of(structure)
-        facts = _facts_of(train, first)
+        facts = _facts_of(train, structure)
         # Only an organ that every subject has: a lesion may be single in training and multiple in the next patient.
-        is_organ = len(facts) == len(train) and _stays_in_place(facts)
-        return not others and is_organ and sum(one.largest_piece_share > 0.95 for one in facts) >= 0.95 * len(facts)
+        is_organ = 0 < len(facts) == sum(structure in one.annotated for one in train) and _stays_in_place(facts)
+        return is_organ and sum(one.largest_piece_share > 0.95 for one in facts) >= 0.95 * len(facts)
 
     whole = [structure for structure in labels.structures if is_one_piece(structure)]
     planner.record("one_piece_structures", whole, "one piece, in one place, throughout the training labels")
 
 
-def _stays_in_place(facts: Sequence[ClassFacts]) -> bool:
+def _stays_in_place(facts: Sequence[StructureFacts]) -> bool:
     size_mm = np.median([np.subtract(one.high_mm, one.low_mm) for one in facts], axis=0)
     return bool((np.std([one.centre_mm for one in facts], axis=0) < 0.5 * size_mm.max()).all())

@@ -10,7 +10,7 @@ from scipy import ndimage
 from voxsight.errors import did_you_mean
 from voxsight.imaging.geometry import Spacing, face_neighbours
 from voxsight.segmentation.config import SegmentationModelBase, SliceExclusionRule, SummedProbabilityRule
-from voxsight.segmentation.plan import Labels
+from voxsight.segmentation.labels import Labels
 from voxsight.settings import SettingsError
 
 
@@ -57,15 +57,16 @@ class PostProcessing(BaseModel, frozen=True):
 
     def tidy(self, classes_ZYX: np.ndarray, confidence_ZYX: np.ndarray, labels: Labels) -> None:
         """The steps that work on the label map, in place."""
-        boxes = labels.boxes(classes_ZYX) if self.main_piece or self.fill_holes else {}
-        for name in filter(boxes.__contains__, self.main_piece):
-            inside_ZYX = classes_ZYX[boxes[name]]
-            mask_ZYX = labels.mask_of(name, inside_ZYX)
-            inside_ZYX[mask_ZYX & ~main_piece(mask_ZYX, confidence_ZYX[boxes[name]], self.main_piece[name])] = 0
-        for name in filter(boxes.__contains__, self.fill_holes):
-            inside_ZYX = classes_ZYX[boxes[name]]
-            filled_ZYX = without_holes(labels.mask_of(name, inside_ZYX), classes_ZYX.shape)
-            inside_ZYX[filled_ZYX & (inside_ZYX == 0)] = labels.classes_of(name)[0]
+        found = labels.annotation(classes_ZYX)
+        for name, kept_share in self.main_piece.items():
+            if box := found.box(name):
+                mask_ZYX = found.mask(name, box)
+                strays_ZYX = mask_ZYX & ~main_piece(mask_ZYX, confidence_ZYX[box], kept_share)
+                classes_ZYX[box][strays_ZYX] = labels.switched(name, on=False)[classes_ZYX[box][strays_ZYX]]
+        for name in self.fill_holes:
+            if box := found.box(name):
+                filled_ZYX = without_holes(found.mask(name, box), classes_ZYX.shape)
+                classes_ZYX[box][filled_ZYX] = labels.switched(name, on=True)[classes_ZYX[box][filled_ZYX]]
         for rule in self.slice_exclusion_rules:
             _exclude_slices(classes_ZYX, labels.classes_of(rule[0])[0], labels.classes_of(rule[1])[0], rule[2])
 

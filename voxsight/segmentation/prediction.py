@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -13,14 +13,18 @@ from voxsight.data.tables import SUBJECT, write_table
 from voxsight.data.workers import one_ahead
 from voxsight.errors import Fault, FileError
 from voxsight.files import digest, folder_name, read_json, write_json
-from voxsight.imaging.formats import image_file_digest, write_nifti
+from voxsight.imaging.formats import image_file_digest
+from voxsight.imaging.nifti import write_nifti
+from voxsight.segmentation.catalogue import SubjectFiles
 from voxsight.segmentation.config import PhotometricNormalizationMethod as Method
 from voxsight.segmentation.config import SegmentationModelBase
 from voxsight.segmentation.familiarity import Looks
 from voxsight.segmentation.inference import Prediction, Segmenter
-from voxsight.segmentation.layouts import SubjectFiles
 from voxsight.segmentation.subjects import Scan, load_scan
 from voxsight.terminal import say
+
+if TYPE_CHECKING:
+    from voxsight.segmentation.dicom_results import DicomResults
 
 SUMMARY_FILE = "prediction.json"
 
@@ -37,6 +41,8 @@ class ResultWriter:
     config: SegmentationModelBase
     segmenter: Segmenter
     folder: Path
+    dicom: "DicomResults | None" = None
+    """Only `predict` has it: these files name the patient, and a run's folder never does."""
 
     def compute(self, scan: Scan) -> Result:
         posteriors_KZYX = None
@@ -56,12 +62,13 @@ class ResultWriter:
         """The subject's files, and last a summary, which marks them as complete."""
         scan, classes_ZYX, labels = result.scan, result.prediction.classes_ZYX, self.segmenter.plan.labels
         folder, names = self.mask_path(subject).parent, []
+        found = labels.annotation(classes_ZYX)
         earlier = self._summary(subject).get("files", [])
         for name in [SUMMARY_FILE, *earlier]:
             (folder / Path(name).name).unlink(missing_ok=True)
 
         def save(name: str, voxels_ZYX: np.ndarray) -> None:
-            names.append(name := f"structure_{name}" if name in names else name)
+            names.append(name)
             write_nifti(folder / name, scan.to_source_grid(voxels_ZYX), geometry_from=scan.source)
 
         save(self.config.result_image_name, labels.to_values(classes_ZYX))
@@ -73,8 +80,10 @@ class ResultWriter:
             if result.posteriors_KZYX is not None:
                 total_ZYX = result.posteriors_KZYX[labels.classes_of(structure)].sum(0, np.uint16)
                 save(f"posterior_{folder_name(structure)}.nii.gz", total_ZYX.clip(0, 255).astype(np.uint8))
-            if self.config.save_structure_masks:
-                save(f"{folder_name(structure)}.nii.gz", labels.mask_of(structure, classes_ZYX).view(np.uint8))
+            if self.config.save_structure_masks or labels.shown_as:
+                save(mask_file_name(structure, self.config), found.mask(structure).view(np.uint8))
+        if self.dicom:
+            names += self.dicom.write(folder, scan, found)
         summary = {SUBJECT: subject, **self._measure(result), "files": names, "made_from": key}
         write_json(folder / SUMMARY_FILE, summary)
         return summary
@@ -109,6 +118,12 @@ class ResultWriter:
         }
 
 
+def mask_file_name(structure: str, config: SegmentationModelBase) -> str:
+    name = f"{folder_name(structure)}.nii.gz"
+    is_taken = name in (config.result_image_name, "uncertainty.nii.gz") or name.startswith("posterior_")
+    return f"structure_{name}" if is_taken else name
+
+
 def predict_scans(
     writer: ResultWriter, scans: Mapping[str, SubjectFiles], recipe: object, faults: list[Fault]
 ) -> pd.DataFrame:
@@ -122,6 +137,8 @@ def predict_scans(
                 summaries[subject] = summary
                 say(f"{subject}: already done")
                 return None
+            if writer.dicom:
+                writer.dicom.check(scans[subject].images[0])
             return subject, load_scan(scans[subject], plan.stored_channels, plan.image_channels), key
         except FileError as error:
             faults.append(Fault.from_error(subject, error))

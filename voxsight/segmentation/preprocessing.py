@@ -2,15 +2,15 @@
 
 import numpy as np
 import torch
-from scipy import ndimage
 
 from voxsight.imaging.intensities import robust_mean_and_spread, sample_of, standardise
 from voxsight.imaging.resizing import resize, resize_nearest
 from voxsight.segmentation.config import PhotometricNormalizationMethod as Method
+from voxsight.segmentation.labels import Annotation
 from voxsight.segmentation.plan import Normalisation, SegmentationPlan
 from voxsight.segmentation.subjects import Scan
 
-_LOCATIONS_PER_CLASS = 500
+_LOCATIONS_PER_STRUCTURE = 500
 
 
 def preprocess(scan: Scan, plan: SegmentationPlan) -> torch.Tensor:
@@ -24,21 +24,25 @@ def preprocess(scan: Scan, plan: SegmentationPlan) -> torch.Tensor:
     return torch.stack([resize(channel, shape) for channel in normalised])
 
 
-def training_arrays(scan: Scan, classes_ZYX: np.ndarray, plan: SegmentationPlan) -> dict[str, np.ndarray]:
+def training_arrays(scan: Scan, truth: Annotation, plan: SegmentationPlan) -> dict[str, np.ndarray]:
     """What the cache holds for one subject."""
     working_CZYX = preprocess(scan, plan)
-    classes_ZYX = classes_ZYX[scan.content_box]
-    if scan.mask_ZYX is not None:
-        classes_ZYX = np.where(scan.mask_ZYX[scan.content_box], classes_ZYX, plan.labels.class_count)
+    codes_ZYX = truth.codes_ZYX[scan.content_box]
     # Labels stay up to twice as fine as the image, so that a rotated patch has true edges and not staircases.
-    classes_ZYX = resize_nearest(classes_ZYX, np.minimum(classes_ZYX.shape, 2 * np.array(working_CZYX.shape[1:])))
+    shape = np.minimum(codes_ZYX.shape, 2 * np.array(working_CZYX.shape[1:]))
+    truth = truth.with_codes(resize_nearest(codes_ZYX, shape))
+    classes_ZYX = plan.labels.classes_for(truth)
+    if scan.mask_ZYX is not None:
+        classes_ZYX = np.where(
+            resize_nearest(scan.mask_ZYX[scan.content_box], shape), classes_ZYX, plan.labels.class_count
+        )
     locations = [np.empty((0, 4))]
-    for index, box in enumerate(ndimage.find_objects(classes_ZYX, plan.labels.class_count - 1), start=1):
-        if box is not None:
-            inside_ZYX = classes_ZYX[box] == index
-            chosen = np.unravel_index(sample_of(np.flatnonzero(inside_ZYX), _LOCATIONS_PER_CLASS), inside_ZYX.shape)
-            shares_N3 = (np.transpose(chosen) + [part.start + 0.5 for part in box]) / classes_ZYX.shape
-            locations.append(np.insert(shares_N3, 0, index, axis=1))
+    for number, name in enumerate(plan.labels.structures, start=1):
+        if box := truth.box(name):
+            inside_ZYX = truth.mask(name, box) & (classes_ZYX[box] < plan.labels.class_count)
+            chosen = np.unravel_index(sample_of(np.flatnonzero(inside_ZYX), _LOCATIONS_PER_STRUCTURE), inside_ZYX.shape)
+            shares_N3 = (np.transpose(chosen) + [part.start + 0.5 for part in box]) / shape
+            locations.append(np.insert(shares_N3, 0, number, axis=1))
     is_bounded = all(channel.method is not Method.Unchanged for channel in plan.normalisation)
     image_CZYX = (working_CZYX.half() if is_bounded else working_CZYX).numpy()
     return {"image": image_CZYX, "classes": classes_ZYX, "locations": np.concatenate(locations)}

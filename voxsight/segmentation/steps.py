@@ -9,6 +9,7 @@ import torch
 from voxsight.errors import TrainingError
 from voxsight.parallel.placement import device_of
 from voxsight.segmentation.config import SegmentationModelBase
+from voxsight.segmentation.losses import merge_classes
 from voxsight.segmentation.pictures import overlay_strip
 from voxsight.segmentation.windows import VALIDATION_OVERLAP, blended_logits
 from voxsight.training.steps import LossFunction, MetricsDict, ModelForwardAndBackwardsOutputs, ModelTrainingStepsBase
@@ -32,10 +33,16 @@ class ModelTrainingStepsForSegmentation(ModelTrainingStepsBase[SegmentationModel
                 f"The network must return one tensor with {plan.labels.class_count} channels: the background and "
                 "each class. Use self.number_of_classes in create_model."
             )
-        logits = logits.contiguous()
-        loss = self.backward(self.compute_loss(logits, classes), batch_index, len(image))
+        logits = judged = logits.contiguous()
+        annotated_BS = np.array(sample.get("annotated", [[True] * len(plan.ground_truth_ids)] * len(image)))
+        if not annotated_BS.all():
+            stand_ins = [
+                plan.labels.stand_ins(np.compress(row, plan.ground_truth_ids).tolist()) for row in annotated_BS
+            ]
+            judged = merge_classes(logits, torch.tensor(np.array(stand_ins, int), device=logits.device))
+        loss = self.backward(self.compute_loss(judged, classes), batch_index, len(image))
         predicted = logits.detach().max(1).indices
-        self._record_overlap(predicted, classes)
+        self._record_overlap(predicted, classes, annotated_BS)
         if batch_index == 0 and not self.in_training_mode:
             self._log_overlay(image[0, 0], classes[0], predicted[0])
         return ModelForwardAndBackwardsOutputs(loss, logits.detach(), predicted)
@@ -53,16 +60,16 @@ class ModelTrainingStepsForSegmentation(ModelTrainingStepsBase[SegmentationModel
             **{f"VoxelCount/{name}": int(count) for name, count in zip(names, truth.sum(0), strict=True)},
         }
 
-    def _record_overlap(self, predicted: torch.Tensor, classes: torch.Tensor) -> None:
-        labels = self.model_config.plan.labels
-        count = labels.class_count
-        pairs = torch.bincount(predicted.add(classes, alpha=count).flatten(), minlength=count * (count + 1))
-        confusion_KK = pairs.view(count + 1, count)[:count].cpu().numpy()
-        member_SK = np.array([labels.mask_of(name, np.arange(count)) for name in labels.structures], dtype=int)
+    def _record_overlap(self, predicted: torch.Tensor, classes: torch.Tensor, annotated_BS: np.ndarray) -> None:
+        members_SK = self.model_config.plan.labels.members_SK.astype(int)
+        count = members_SK.shape[1]
+        pairs = predicted.add(classes, alpha=count).flatten(1)
+        confusion_BKK = torch.stack([one.bincount(minlength=count * (count + 1)) for one in pairs]).cpu().numpy()
+        confusion_BKK = confusion_BKK.reshape(-1, count + 1, count)[:, :count]
         self.records.add(
-            overlap=((member_SK @ confusion_KK) * member_SK).sum(1)[None],
-            truth=(member_SK @ confusion_KK.sum(1))[None],
-            predicted=(member_SK @ confusion_KK.sum(0))[None],
+            overlap=((members_SK @ confusion_BKK) * members_SK).sum(2) * annotated_BS,
+            truth=confusion_BKK.sum(2) @ members_SK.T * annotated_BS,
+            predicted=confusion_BKK.sum(1) @ members_SK.T * annotated_BS,
         )
 
     def _log_overlay(self, *volumes_ZYX: torch.Tensor) -> None:

@@ -1,17 +1,17 @@
 """Loading one subject's files onto one grid."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 import numpy as np
 
 from voxsight.errors import FileError
-from voxsight.imaging.alignment import read_channels, read_labels, read_mask
-from voxsight.imaging.geometry import Grid, Volume, bounding_box
+from voxsight.imaging.alignment import read_channels, read_labels, read_mask, structure_file
+from voxsight.imaging.geometry import Box, Grid, Volume, bounding_box
 from voxsight.imaging.intensities import with_finite_voxels
-from voxsight.segmentation.layouts import Catalogue, SubjectFiles, indices_of
-from voxsight.segmentation.plan import Labels
+from voxsight.segmentation.catalogue import Catalogue, SubjectFiles, indices_of
+from voxsight.segmentation.labels import Annotation, Labels
 
 _MARGIN_VOXELS = 2
 
@@ -26,7 +26,7 @@ class Scan:
     source_grid: Grid
 
     @cached_property
-    def content_box(self) -> tuple[slice, ...]:
+    def content_box(self) -> Box:
         """The box outside which there is only padding, or nothing of the mask."""
         if self.mask_ZYX is not None:
             return bounding_box(self.mask_ZYX, _MARGIN_VOXELS)
@@ -58,18 +58,24 @@ def load_scan(files: SubjectFiles, stored_channels: list[str], image_channels: l
     return Scan(image, mask_ZYX, source, stored.grid)
 
 
-def load_subject(catalogue: Catalogue, subject: str) -> tuple[Scan, np.ndarray]:
-    """The scan, and the class of each of its voxels."""
-    files = catalogue.subjects[subject]
-    scan = load_scan(files, catalogue.stored_channels, catalogue.image_channels)
+def load_subject(catalogue: Catalogue, subject: str) -> tuple[Scan, Annotation]:
+    files, home = catalogue.subjects[subject], catalogue.homes[subject]
+    scan = load_scan(files, home.stored_channels, home.image_channels)
+    return scan, load_annotation(files, scan.source_grid, home.labels)
+
+
+def load_annotation(files: SubjectFiles, grid: Grid, labels: Labels) -> Annotation:
+    """In the standard orientation. `labels` says what the values of a label map stand for."""
     if files.label_map:
-        classes_ZYX = classes_from_label_map(files.label_map, scan.source_grid, catalogue.labels)
+        found = labels.annotation(_classes_from_label_map(files.label_map, grid, labels))
     else:
-        classes_ZYX = _classes_from_masks(files.structure_masks, scan.source_grid, catalogue.labels)
-    return scan, in_standard_orientation(classes_ZYX, scan.source_grid)
+        open_once = lru_cache(1)(structure_file)
+        masks = ((one.name, read_mask(one.path, grid, open_once)) for one in files.structure_masks)
+        found = Annotation.from_masks(masks, grid.shape_zyx)
+    return found.with_codes(in_standard_orientation(found.codes_ZYX, grid))
 
 
-def classes_from_label_map(path: Path, grid: Grid, labels: Labels) -> np.ndarray:
+def _classes_from_label_map(path: Path, grid: Grid, labels: Labels) -> np.ndarray:
     values_ZYX = read_labels(path, grid)
     undeclared = labels.class_count + 1
     class_of_value = np.full(2**16, undeclared, np.min_scalar_type(undeclared))
@@ -84,17 +90,6 @@ def classes_from_label_map(path: Path, grid: Grid, labels: Labels) -> np.ndarray
         strangers = np.unique(values_ZYX[classes_ZYX == undeclared])[:10].tolist()
         cause = f"The labels hold {strangers}, which the data set does not declare."
         raise FileError(path, cause, "Correct the labels, or add the values to dataset.json.")
-    return classes_ZYX
-
-
-def _classes_from_masks(paths: list[Path], grid: Grid, labels: Labels) -> np.ndarray:
-    classes_ZYX = np.zeros(grid.shape_zyx, np.min_scalar_type(labels.class_count))
-    for index, path in enumerate(paths, start=1):
-        mask_ZYX = read_mask(path, grid)
-        if shared := np.count_nonzero(taken := classes_ZYX[mask_ZYX]):
-            cause = f"The structure overlaps '{list(labels.structures)[taken.max() - 1]}' in {shared} voxels."
-            raise FileError(path, cause, "Subtract one from the other, or leave one out of ground_truth_ids.")
-        classes_ZYX[mask_ZYX] = index
     return classes_ZYX
 
 

@@ -1,24 +1,30 @@
 """Reading every subject once, to find its faults and the facts that the planner needs."""
 
+from collections.abc import Sequence
+from pathlib import Path
+
 import numpy as np
 from pydantic import BaseModel
 from scipy import ndimage
 
-from voxsight.data.cache import ArrayCache
+from voxsight.data.cache import ArrayCache, CacheEntry
 from voxsight.errors import Fault, FileError
 from voxsight.files import digest
+from voxsight.imaging.alignment import structure_file
 from voxsight.imaging.formats import image_file_digest, read_volume
 from voxsight.imaging.geometry import Shape, Spacing, shape_of
 from voxsight.imaging.intensities import sample_of
+from voxsight.imaging.paths import split_selector
+from voxsight.imaging.planes import fullest_slice, middle_slice, small_plane
+from voxsight.segmentation.catalogue import Catalogue
 from voxsight.segmentation.familiarity import Looks
-from voxsight.segmentation.layouts import Catalogue
 from voxsight.segmentation.subjects import load_subject
 
 _INTENSITY_SAMPLES = 100
 
 
-class ClassFacts(BaseModel):
-    """One class in one subject. Positions are in mm from the centre of the image's content."""
+class StructureFacts(BaseModel):
+    """One structure in one subject. Positions are in mm from the centre of the image's content."""
 
     low_mm: Spacing
     high_mm: Spacing
@@ -36,60 +42,87 @@ class SubjectFacts(BaseModel):
     content_shape: Shape
     lowest_values: list[float]
     looks: Looks
-    classes: dict[int, ClassFacts]
+    annotated: list[str]
+    structures: dict[str, StructureFacts]
+    """Those of them that are present."""
+    combinations: list[tuple[list[str], float]]
+    """The structures that share voxels, or stand alone, each with that volume in ml."""
 
 
-def survey_subject(catalogue: Catalogue, cache: ArrayCache, subject: str) -> SubjectFacts | list[Fault]:
-    paths = catalogue.subjects[subject].paths
+def survey_subject(
+    catalogue: Catalogue, cache: ArrayCache, subject: str
+) -> tuple[SubjectFacts, CacheEntry] | list[Fault]:
+    """The entry also holds one small `plane` of the image, and which structure lies `on_plane`."""
+    files, home = catalogue.subjects[subject], catalogue.homes[subject]
     try:
-        meaning = catalogue.labels.model_dump(), catalogue.stored_channels, catalogue.channel_indices
-        fingerprint = digest([image_file_digest(path) for path in paths], catalogue.labels.class_values, meaning)
-
-        key = "survey", fingerprint, [*SubjectFacts.model_fields, *ClassFacts.model_fields]
-
-        def compute() -> dict[str, np.ndarray]:
-            return {"json": np.frombuffer(_facts(catalogue, subject, fingerprint).model_dump_json().encode(), np.uint8)}
-
-        return SubjectFacts.model_validate_json(cache.get(key, compute)["json"].tobytes())
+        names = [one.name for one in files.structure_masks]
+        meaning = (
+            home.labels.model_dump_json() if files.label_map else names,
+            home.stored_channels,
+            home.channel_indices,
+        )
+        fingerprint = digest(_digests(files.paths), meaning)
+        key = "survey", fingerprint, [*SubjectFacts.model_fields, *StructureFacts.model_fields]
+        entry = cache.get(key, lambda: _survey(catalogue, subject, fingerprint))
+        return SubjectFacts.model_validate_json(entry["json"].tobytes()), entry
     except FileError as first:
-        errors = [first]
-        for path in set(paths) - {first.path}:
+        errors = {first.path: first}
+        for path in files.paths:
             try:
-                read_volume(path)
+                if path not in errors and not structure_file(path):
+                    read_volume(path)
             except FileError as error:
-                errors.append(error)
-        return [Fault.from_error(subject, error) for error in errors]
+                errors.setdefault(error.path, error)
+        return [Fault.from_error(subject, error) for error in errors.values()]
 
 
-def _facts(catalogue: Catalogue, subject: str, fingerprint: str) -> SubjectFacts:
-    scan, classes_ZYX = load_subject(catalogue, subject)
-    content = scan.content_box
-    voxels_CZYX, classes_ZYX = scan.image.voxels_CZYX[(slice(None), *content)], classes_ZYX[content]
-    spacing = np.array(scan.image.grid.spacing_zyx)
-    classes = {}
-    for index, box in enumerate(ndimage.find_objects(classes_ZYX, catalogue.labels.class_count - 1), start=1):
-        if box is None:
+def _digests(paths: Sequence[Path]) -> list[object]:
+    """A file that holds many structures is read once."""
+    places = [split_selector(path) if "|#" in str(path) else (path, []) for path in paths]
+    digests = {place: image_file_digest(place) for place in dict(places)}
+    return [(digests[place], parts) for place, parts in places]
+
+
+def _survey(catalogue: Catalogue, subject: str, fingerprint: str) -> dict[str, np.ndarray]:
+    scan, whole = load_subject(catalogue, subject)
+    content, grid = scan.content_box, scan.image.grid
+    voxels_CZYX, truth = scan.image.voxels_CZYX[:, *content], whole.with_codes(whole.codes_ZYX[content])
+    spacing, shape, structures = np.array(grid.spacing_zyx), shape_of(voxels_CZYX), {}
+    for name in truth.structures:
+        if not (box := truth.box(name)):
             continue
-        mask_ZYX = classes_ZYX[box] == index
-        low_mm = (np.array([part.start for part in box]) - np.array(classes_ZYX.shape) / 2) * spacing
+        mask_ZYX = truth.mask(name, box)
+        low_mm = (np.array([part.start for part in box]) - np.array(shape) / 2) * spacing
         pieces = np.bincount(ndimage.label(mask_ZYX, np.ones((3, 3, 3)))[0][mask_ZYX])
-        classes[index] = ClassFacts(
+        areas = (np.count_nonzero(mask_ZYX, axis=others) for others in ((1, 2), (0, 2), (0, 1)))
+        centre = [np.average(np.arange(len(area)) + 0.5, weights=area) for area in areas]
+        structures[name] = StructureFacts(
             low_mm=low_mm.tolist(),
             high_mm=(low_mm + mask_ZYX.shape * spacing).tolist(),
-            centre_mm=(low_mm + (np.array(ndimage.center_of_mass(mask_ZYX)) + 0.5) * spacing).tolist(),
-            thickness_mm=_thickness_mm(mask_ZYX, spacing, [n > 1 for n in classes_ZYX.shape]),
+            centre_mm=(low_mm + centre * spacing).tolist(),
+            thickness_mm=_thickness_mm(mask_ZYX, spacing, [n > 1 for n in shape]),
             largest_piece_share=pieces.max() / pieces.sum(),
             intensities=[sample_of(channel[box][mask_ZYX], _INTENSITY_SAMPLES).tolist() for channel in voxels_CZYX],
         )
-    return SubjectFacts(
+    facts = SubjectFacts(
         fingerprint=fingerprint,
         image_digest=scan.image.digest(),
-        spacing_zyx=scan.image.grid.spacing_zyx,
-        content_shape=shape_of(classes_ZYX),
+        spacing_zyx=grid.spacing_zyx,
+        content_shape=shape,
         lowest_values=[float(channel.min()) for channel in scan.image.voxels_CZYX],
-        looks=Looks.of(voxels_CZYX, scan.image.grid.spacing_zyx),
-        classes=classes,
+        looks=Looks.of(voxels_CZYX, grid.spacing_zyx),
+        annotated=list(truth.structures),
+        structures=structures,
+        combinations=[(members, voxels * grid.voxel_ml) for members, voxels in truth.combinations()],
     )
+    index = fullest_slice(truth.codes_ZYX, axis := middle_slice(shape)[0])
+    plane, codes = (small_plane(array, grid, axis, index) for array in (voxels_CZYX[0], truth.codes_ZYX))
+    masks = [np.isin(codes, truth.structures[name]) for name in facts.annotated]
+    return {
+        "json": np.frombuffer(facts.model_dump_json().encode(), np.uint8),
+        "plane": plane,
+        "on_plane": np.array(masks),
+    }
 
 
 def _thickness_mm(mask_ZYX: np.ndarray, spacing: np.ndarray, has_depth: list[bool]) -> float:

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from voxsight.imaging.geometry import Box
+
 TEST_OVERLAP, VALIDATION_OVERLAP = 0.5, 0.1
 _WINDOWS_PER_BATCH = 2
-
-Box = tuple[slice, ...]
 
 
 def window_starts(shape_zyx: Sequence[int], window: Sequence[int], overlap: float) -> list[tuple[int, ...]]:

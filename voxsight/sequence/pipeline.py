@@ -36,7 +36,8 @@ class SequencePipeline(ScalarPipeline):
         return [*super().required_columns(), *filter(None, [self.config.sequence_column])]
 
     def find_layout(self) -> Layout:
-        return find_layout(self.config, self.whole_table, self.warnings, position_column=self.config.sequence_column)
+        column = self.config.sequence_column
+        return find_layout(self.config, self.whole_table, self.sources, self.warnings, position_column=column)
 
     def make_plan(self, planner: Planner) -> SequencePlan:
         data = self.training_data()

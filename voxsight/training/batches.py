@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+_CHANCE_LEVELS = 2**21
+
 
 class Stream(IntEnum):
     """The independent uses of the run's seed."""
@@ -38,6 +40,16 @@ def seed_globals(seed: int, stream: Stream, position: int = 0) -> None:
 def shuffled_index(seed: int, count: int, position: int) -> int:
     """The item at a position in an endless run of shuffled passes over `count` items."""
     return int(_permutation(seed, count, position // count)[position % count])
+
+
+def drawn_indices(seed: int, count: int, positions: range, cumulative_chances: np.ndarray | None) -> list[int]:
+    """By shuffled passes, or else each by its chance. Either way an index depends on its position alone."""
+    if cumulative_chances is None:
+        return [shuffled_index(seed, count, position) for position in positions]
+    draws = (
+        np.array([shuffled_index(seed, _CHANCE_LEVELS, position) for position in positions]) + 0.5
+    ) / _CHANCE_LEVELS
+    return np.searchsorted(cumulative_chances[:-1], draws).tolist()
 
 
 @lru_cache(maxsize=4)

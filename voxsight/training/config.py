@@ -7,7 +7,7 @@ from pydantic import PrivateAttr
 
 from voxsight.data.modes import ModelExecutionMode
 from voxsight.parallel.config import DeviceSettings
-from voxsight.settings import SettingsError
+from voxsight.settings import SettingsError, as_paths
 from voxsight.training.options import (
     EvaluationSettings,
     LRSchedulerType,
@@ -58,6 +58,8 @@ class ModelConfigBase(
         """Checks that span several fields. They run once all flags are applied."""
         if self.l_rate_scheduler is LRSchedulerType.MultiStep and not self.l_rate_multi_step_milestones:
             raise SettingsError("The MultiStep schedule needs l_rate_multi_step_milestones.")
+        if self.dataset_weights and len(self.dataset_weights) != len(as_paths(self.local_dataset)):
+            raise SettingsError("dataset_weights needs one number for each data set in local_dataset.")
         folds, fold = self.number_of_cross_validation_splits, self.cross_validation_split_index
         if folds == 1 or fold >= folds:
             raise SettingsError(

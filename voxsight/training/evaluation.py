@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from voxsight.data.sources import SOURCE
 from voxsight.data.splits import GROUP, TRAIN, VAL
 from voxsight.data.tables import SUBJECT, name_some, read_table, write_table
 from voxsight.errors import UserError, did_you_mean
@@ -71,7 +72,8 @@ def describe(pipeline: Pipeline[Any, Any], subjects: Sequence[str]) -> pd.DataFr
     tables = [dataset.table.set_index(dataset.subject_column), *([fixed.extra_columns] if fixed else [])]
     columns = {name: table[name] for table in tables for name in table if name != GROUP}
     about = pd.DataFrame({GROUP: [pipeline.groups[subject] for subject in subjects]}, pd.Index(subjects, name=SUBJECT))
-    for name in [name for name in _USUAL_BREAKDOWNS if name in columns] if wanted is None else wanted:
+    usual = [name for name in _USUAL_BREAKDOWNS if name in columns]
+    for name in [SOURCE] * (len(pipeline.sources) > 1) + (usual if wanted is None else wanted):
         if name not in columns:
             raise UserError(f"breakdown_columns names '{name}', which no table has.{did_you_mean(name, columns)}")
         values = columns[name][columns[name] != ""].groupby(level=0).first().reindex(subjects).fillna("")

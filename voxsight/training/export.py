@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from voxsight.errors import UserError
+from voxsight.errors import UserError, import_extra
 from voxsight.files import atomic_path
 
 _TOLERANCE = 1e-3
@@ -28,11 +28,7 @@ class Graph:
 
 def write_onnx(graph: Graph, path: Path) -> dict[str, Any]:
     """Returns the file's description."""
-    try:
-        import onnxruntime
-        import onnxscript  # noqa: F401
-    except ImportError:
-        raise UserError('Export needs an extra. In the Voxsight folder: pip install ".[export]"') from None
+    onnxruntime, _ = (import_extra(module, "export") for module in ("onnxruntime", "onnxscript"))
     onnxruntime.disable_telemetry_events()
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     network, traced = graph.network.eval(), graph.examples[0]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from voxsight.errors import FileError, UserError
-from voxsight.imaging.formats import list_images
+from voxsight.imaging.formats import images_given_as
 
 _TABLE_SUFFIXES = (".csv", ".csv.gz", ".tsv")
 
@@ -26,7 +26,7 @@ class Inputs:
                 (inputs.tables if path.name.lower().endswith(_TABLE_SUFFIXES) else inputs.images).append(path)
             elif table := next(filter(Path.is_file, (path / "dataset.csv", path / "dataset.csv.gz")), None):
                 inputs.tables.append(table)
-            elif images := list_images(path):
+            elif images := images_given_as(path):
                 inputs.images += images
             else:
                 raise FileError(path, "It holds no image and no dataset.csv.", "Give the folder that holds the files.")

@@ -16,6 +16,7 @@ from voxsight.files import atomic_path, check_format_version, digest, file_diges
 from voxsight.parallel.config import DeviceSettings
 from voxsight.parallel.devices import choose_dtype
 from voxsight.parallel.placement import place_for_inference
+from voxsight.settings import as_paths
 from voxsight.training.config import ModelConfigBase
 from voxsight.training.plan import Plan
 
@@ -58,7 +59,7 @@ class SavedModel:
     def write(cls, folder: Path, config: ModelConfigBase, network: nn.Module, **facts: Any) -> "SavedModel":
         with atomic_path(folder / WEIGHTS_FILE, durable=True) as partial:
             partial.write_bytes(safetensors.torch.save(copy_weights(network)))
-        hidden = _NOT_STORED | {name for name, value in config if isinstance(value, Path)}
+        hidden = _NOT_STORED | {name for name, value in config if as_paths(value)}
         description = {
             "format_version": FORMAT_VERSION,
             "voxsight_version": version("voxsight"),

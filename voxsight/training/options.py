@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from voxsight.settings import Choice, Decay, Seconds, Settings, Share
+from voxsight.settings import Choice, Decay, Paths, Seconds, Settings, Share
 
 
 class OptimizerType(Choice):
@@ -34,8 +34,8 @@ class LRWarmUpType(Choice):
 class RunSettings(Settings):
     """Data, time and output"""
 
-    local_dataset: Path | None = None
-    """The data set's folder. It is only read."""
+    local_dataset: Paths | None = None
+    """The data set's folder, or several that train together. It is only read."""
     output_to: Path = Path("outputs")
     """The folder in which the run's own folder is made."""
     max_time: Seconds | None = None
@@ -50,6 +50,8 @@ class RunSettings(Settings):
     """--no-train only tests the model in local_weights_path."""
     dataset_csv: str = "dataset.csv"
     """The table's name within the data set's folder. It may be gzipped."""
+    dataset_weights: list[PositiveFloat] | None = None
+    """With several data sets, how often training draws from each. Unset: in proportion to their subjects."""
     group_column: str | None = None
     """The column that names a subject's person or family, which one split keeps whole. Unset: group or groupID."""
     cache_dir: Path | None = None

@@ -7,17 +7,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
+import numpy as np
 import pandas as pd
 from scipy.cluster.hierarchy import DisjointSet
 from torch import nn
 
 from voxsight.data.cache import ArrayCache
 from voxsight.data.modes import ModelExecutionMode
-from voxsight.data.splits import GROUP, SPLITS_FILE, DatasetSplits, FixedSplit, groups_of
+from voxsight.data.sources import DataSource, find_sources, source_name
+from voxsight.data.splits import GROUP, GROUP_COLUMNS, DatasetSplits, FixedSplit, groups_of
 from voxsight.data.tables import SUBJECT, require_columns
 from voxsight.errors import DatasetError, Fault, UserError, refuse
 from voxsight.parallel.devices import DeviceProfile
 from voxsight.reports.page import Findings
+from voxsight.settings import as_paths
 from voxsight.training.batches import LazyBatches, Stream, seed_globals
 from voxsight.training.config import ModelConfigBase
 from voxsight.training.export import Graph
@@ -91,6 +94,14 @@ class Pipeline(ABC, Generic[Config, KindPlan]):
         """Rows of the report's table of the data."""
         return {}
 
+    def measures(self) -> pd.DataFrame:
+        """For `check`: numbers that describe each good subject, in a row under its id."""
+        return pd.DataFrame()
+
+    def thumbnail(self, subject: str) -> np.ndarray | None:
+        """For `check`: a small grey or RGB picture."""
+        return None
+
     def describe_method(self, model: SavedModel) -> str:
         """This kind's sentences in the report's methods paragraph."""
         return ""
@@ -113,25 +124,11 @@ class Pipeline(ABC, Generic[Config, KindPlan]):
     def plan(self) -> KindPlan:
         return cast(KindPlan, self.config.plan)
 
-    @property
-    def dataset_path(self) -> Path:
+    @cached_property
+    def sources(self) -> list[DataSource]:
         if self.config.local_dataset is None:
             raise UserError(f"{type(self.config).__name__} needs a data set. Add --local_dataset=FOLDER.")
-        path = self.config.local_dataset.expanduser()
-        if not path.exists():
-            raise UserError(f"The data set {path} does not exist. Check --local_dataset.")
-        return path
-
-    @property
-    def dataset_folder(self) -> Path:
-        """`local_dataset` may also name the table itself."""
-        return self.dataset_path.parent if self.dataset_path.is_file() else self.dataset_path
-
-    @property
-    def table_path(self) -> Path:
-        path = self.dataset_path if self.dataset_path.is_file() else self.dataset_path / self.config.dataset_csv
-        zipped = path.with_name(f"{path.name}.gz")
-        return zipped if zipped.exists() and not path.exists() else path
+        return find_sources(as_paths(self.config.local_dataset), self.config.dataset_csv)
 
     @cached_property
     def cache(self) -> ArrayCache:
@@ -143,8 +140,7 @@ class Pipeline(ABC, Generic[Config, KindPlan]):
 
     @cached_property
     def fixed_split(self) -> FixedSplit | None:
-        path = self.dataset_folder / SPLITS_FILE
-        return FixedSplit.read(path) if path.exists() else None
+        return FixedSplit.of(self.sources)
 
     @cached_property
     def groups(self) -> dict[str, str]:
@@ -164,7 +160,7 @@ class Pipeline(ABC, Generic[Config, KindPlan]):
             0.125,
             subject_column=dataset.subject_column,
             group_column=fold.group_column,
-            strata=dataset.strata,
+            strata=self._strata,
         )
         return DatasetSplits(inner.train, inner.val, fold.val, dataset.subject_column)
 
@@ -172,14 +168,15 @@ class Pipeline(ABC, Generic[Config, KindPlan]):
     def folds(self) -> list[DatasetSplits]:
         count = self.config.number_of_cross_validation_splits
         return replace(self._whole_splits, group_column=GROUP).get_k_fold_cross_validation_splits(
-            count, strata=self.dataset.strata
+            count, strata=self._strata
         )
 
     def in_scope(self, subjects: Iterable[str]) -> set[str]:
         """Those that must be read: all of them, except that an evaluation needs only its test split."""
         if self.config.train or self.config.has_custom_splits or self.fixed_split is None:
             return set(subjects)
-        return {subject for subject in subjects if self.fixed_split.modes.get(subject) is ModelExecutionMode.TEST}
+        fixed = self.fixed_split
+        return {one for one in subjects if fixed.modes.get(one) is ModelExecutionMode.TEST or fixed.is_free(one)}
 
     def evaluation_subjects(self) -> list[str]:
         if self.config.has_custom_splits:
@@ -214,11 +211,23 @@ class Pipeline(ABC, Generic[Config, KindPlan]):
         return splits
 
     def default_splits(self, table: pd.DataFrame) -> DatasetSplits:
-        column = self.dataset.subject_column
-        if self.fixed_split:
-            refuse(self.fixed_split.mismatches(list(self.dataset.table[column].unique())))
-            return self.fixed_split.apply(table, column)
-        return DatasetSplits.from_proportions(table, 0.7, 0.2, 0.1, subject_column=column, strata=self.dataset.strata)
+        column, fixed, parts = self.dataset.subject_column, self.fixed_split, []
+        if fixed:
+            refuse(fixed.mismatches(list(self.dataset.table[column].unique())))
+            parts, table = [fixed.apply(table, column)], table[table[column].map(fixed.is_free)]
+        if len(table):
+            parts += [DatasetSplits.from_proportions(table, 0.7, 0.2, 0.1, subject_column=column, strata=self._strata)]
+        train, val, test = (pd.concat([part[mode] for part in parts]) for mode in ModelExecutionMode)
+        return DatasetSplits(train, val, test, column, allow_empty=True)
+
+    def source_chances(self, subjects: Sequence[str]) -> np.ndarray | None:
+        """Each training subject's chance of being drawn, where `dataset_weights` makes them differ."""
+        if (weights := self.config.dataset_weights) is None or len(self.sources) == 1:
+            return None
+        names = pd.Series(map(source_name, subjects))
+        weight_of = dict(zip((source.name for source in self.sources), weights, strict=True))
+        chances = names.map(weight_of) / names.map(names.value_counts())
+        return (chances / chances.sum()).to_numpy()
 
     def subjects(self, mode: ModelExecutionMode) -> list[str]:
         return self._subjects[mode]
@@ -242,11 +251,17 @@ class Pipeline(ABC, Generic[Config, KindPlan]):
         # Sorted, so that the order of a table's rows does not change a run.
         return {mode: sorted(self.splits.subjects(mode)) for mode in ModelExecutionMode}
 
+    @cached_property
+    def _strata(self) -> Mapping[str, Hashable] | None:
+        """With several data sets, each split gets its share of each."""
+        strata, subjects = self.dataset.strata or {}, self.dataset.table[self.dataset.subject_column].unique()
+        return {one: (source_name(one), strata.get(one)) for one in subjects} if len(self.sources) > 1 else strata
+
     def _declared_groups(self) -> list[tuple[str, Hashable]]:
         table = self.dataset.table
-        column = self.config.group_column or next((name for name in (GROUP, "groupID") if name in table), None)
+        column = self.config.group_column or next((name for name in GROUP_COLUMNS if name in table), None)
         if column:
-            require_columns(self.dataset_path, table.columns, [column])
+            require_columns(self.sources[0].path, table.columns, [column])
         in_table = groups_of(table, self.dataset.subject_column, column) if column else {}
         in_file = self.fixed_split.groups if self.fixed_split else {}
         return [*in_table.items(), *in_file.items()]

@@ -1,0 +1,235 @@
+"""Finding DICOM files in folders and zips, and sorting them into series. No name or date leaves this module."""
+
+import hashlib
+import os
+import re
+import warnings
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import IO, TYPE_CHECKING
+
+from voxsight.errors import FileError
+from voxsight.files import digest
+from voxsight.imaging.limits import check_zip, reading
+from voxsight.imaging.paths import enclosing_zip, is_litter, split_selector
+
+if TYPE_CHECKING:
+    from pydicom import Dataset
+
+SUFFIXES = (".dcm", ".dicom", ".ima")
+
+_LABEL_MODALITIES = ("RTSTRUCT", "SEG")
+_PIXELS_BUT_NO_SCAN = ("SEG", "RTDOSE", "RTIMAGE")
+# After the preamble, or else the first tag of a file that was saved without one.
+_MAGIC, _FIRST_GROUPS = b"DICM", (b"\x02\x00", b"\x08\x00")
+
+# These libraries' warnings about a malformed tag quote its value, which may be a patient's name.
+warnings.filterwarnings("ignore", module=r"(pydicom|highdicom)(\.|$)")
+
+
+@dataclass(frozen=True, slots=True)
+class Header:
+    path: Path
+    """It leads into the zip, if the file is in one."""
+    member: str | None
+    modality: str
+    is_image: bool
+    series_uid: str
+    series_number: str
+    frame_uids: frozenset[str]
+    """Its frames of reference."""
+    referenced_series: frozenset[str]
+    patient_digest: str
+    """Empty if the file names no patient."""
+    parts_with_name: tuple[str, ...]
+    """The parts of its path that spell out the patient's name."""
+
+    @property
+    def is_labels(self) -> bool:
+        return self.modality in _LABEL_MODALITIES
+
+
+def may_be_dicom(path: Path) -> bool:
+    if not path.is_file():
+        return bool(enclosing_zip(path))
+    with reading(path), path.open("rb") as file:
+        return _begins_as_dicom(file)
+
+
+def holds_dicom(path: Path) -> bool:
+    """A damaged file counts, so that it is reported and not passed over."""
+    try:
+        return any(header.is_image or header.is_labels for header in _walk(path, into_zips=False))
+    except FileError:
+        return True
+
+
+def headers_in(path: Path, *, into_zips: bool = False) -> list[Header]:
+    """Of every DICOM file at or below the path. Other files are passed over."""
+    return list(_walk(path, into_zips=into_zips))
+
+
+def series_in(headers: Iterable[Header]) -> dict[str, list[Header]]:
+    series: dict[str, list[Header]] = {}
+    for header in headers:
+        if header.is_image:
+            series.setdefault(header.series_uid, []).append(header)
+    return series
+
+
+def find_series(path: Path) -> list[Header]:
+    """The one series at the path. A number or a UID after a bar chooses among several."""
+    place, parts = split_selector(path)
+    series = series_in(headers := headers_in(place))
+    if not series:
+        others = ", ".join(sorted({header.modality for header in headers if header.modality}))
+        raise FileError(path, f"It holds no DICOM image{f', only {others}' * bool(others)}.", "Check the path.")
+    chosen = [files for uid, files in series.items() if not parts or parts[0] in (uid, files[0].series_number)]
+    if len(chosen) != 1:
+        numbers = [files[0].series_number for files in series.values()]
+        names = numbers if all(numbers) and len(set(numbers)) == len(numbers) else list(series)
+        listed = [
+            f"{name} ({one[0].modality}, {len(one)} files)" for name, one in zip(names, series.values(), strict=True)
+        ]
+        cause = f"It holds {len(series)} series: {', '.join(listed[:20])}."
+        raise FileError(path, cause, f"Keep one series in a folder, or choose one as '{place.name}|{names[0]}'.")
+    return chosen[0]
+
+
+def label_header(path: Path) -> Header | None:
+    """The structure set or segmentation at the path, if that is what it holds."""
+    headers = headers_in(split_selector(path)[0])
+    labels = [header for header in headers if header.is_labels]
+    if len(labels) > 1:
+        raise FileError(path, f"It holds {len(labels)} structure sets or segmentations.", "Name the file to use.")
+    return labels[0] if labels else None
+
+
+def content_digest(path: Path) -> str:
+    """Of the series or the label file at the path, whatever its files are called."""
+    place, parts = split_selector(path)
+    headers = headers_in(place)
+    chosen = [one for one in headers if parts and parts[0] in (one.series_uid, one.series_number)] or headers
+    with reading(path):
+        return digest(sorted(hashlib.sha256(file.read()).hexdigest() for file in _opened(chosen)), parts)
+
+
+def read_datasets(headers: Sequence[Header], *, with_pixels: bool = True) -> Iterator["Dataset"]:
+    for header, file in zip(headers, _opened(headers), strict=True):
+        yield _parse(file, header.path, with_pixels=with_pixels)
+
+
+def reading_dicom(path: Path) -> AbstractContextManager[None]:
+    """pydicom parses a tag on first use, so a bad one can show in any of these ways."""
+    from pydicom import errors
+
+    own = errors.InvalidDicomError, errors.BytesLengthException
+    return reading(path, *own, AttributeError, KeyError, IndexError, TypeError)
+
+
+def _walk(path: Path, *, into_zips: bool) -> Iterator[Header]:
+    if archive := enclosing_zip(path):
+        yield from (one for one in _in_zip(archive, *_version(archive)) if one.path.is_relative_to(path))
+    elif path.is_dir():
+        with reading(path):
+            names = sorted(entry.name for entry in os.scandir(path) if not is_litter(entry.name))
+        for child in map(path.joinpath, names):
+            is_loop = child.is_symlink() and path.resolve().is_relative_to(child.resolve())
+            if not is_loop and (into_zips or child.suffix.lower() != ".zip"):
+                yield from _walk(child, into_zips=into_zips)
+    elif path.is_file() and (header := _of_file(path, *_version(path))):
+        yield header
+
+
+def _version(path: Path) -> tuple[int, int, int]:
+    status = path.stat()
+    return status.st_ino, status.st_mtime_ns, status.st_size
+
+
+@lru_cache(maxsize=2**18)
+def _of_file(path: Path, *version: int) -> Header | None:
+    with reading(path), path.open("rb") as file:
+        return _header(file, path, None)
+
+
+@lru_cache(maxsize=1024)
+def _in_zip(path: Path, *version: int) -> list[Header]:
+    headers = []
+    with reading(path), zipfile.ZipFile(path) as archive:
+        check_zip(path, archive)
+        for name in sorted(archive.namelist()):
+            parts = name.strip("/").split("/")
+            if not name.endswith("/") and not any(is_litter(part) for part in parts if part.strip(".")):
+                with archive.open(name) as file:
+                    headers.append(_header(file, path.joinpath(*parts), name))
+    return list(filter(None, headers))
+
+
+def _opened(headers: Sequence[Header]) -> Iterator[IO[bytes]]:
+    with ExitStack() as stack:
+        open_zip = lru_cache(lambda path: stack.enter_context(zipfile.ZipFile(path)))
+        for header in headers:
+            with (
+                open_zip(enclosing_zip(header.path)).open(header.member)
+                if header.member
+                else header.path.open("rb") as file
+            ):
+                yield file
+
+
+def _begins_as_dicom(file: IO[bytes]) -> bool:
+    start = file.read(132)
+    file.seek(0)
+    return start[128:] == _MAGIC or (start[:2] in _FIRST_GROUPS and start[3:4] == b"\x00")
+
+
+def _parse(file: IO[bytes], path: Path, *, with_pixels: bool) -> "Dataset":
+    import pydicom
+
+    with reading_dicom(path):
+        dataset = pydicom.dcmread(file, stop_before_pixels=not with_pixels, force=True)
+    dataset.file_meta.setdefault("TransferSyntaxUID", pydicom.uid.ImplicitVRLittleEndian)
+    return dataset
+
+
+def _header(file: IO[bytes], path: Path, member: str | None) -> Header | None:
+    if not _begins_as_dicom(file):
+        if path.suffix.lower() in SUFFIXES:
+            raise FileError(path, "It is empty, or is not DICOM.", "Copy or export it again.")
+        return None
+    dataset = _parse(file, path, with_pixels=False)
+    with reading_dicom(path):
+        if "DirectoryRecordSequence" in dataset:
+            return None
+        modality, kind = str(dataset.get("Modality") or ""), dataset.get("SOPClassUID")
+        if not kind or ("Image Storage" in kind.name and not dataset.get("Rows")):
+            raise EOFError("its header is incomplete")
+        frames = dataset.get("ReferencedFrameOfReferenceSequence", []) if modality == "RTSTRUCT" else []
+        studies = [study for frame in frames for study in frame.get("RTReferencedStudySequence", [])]
+        series = [one for study in studies for one in study.get("RTReferencedSeriesSequence", [])]
+        series += dataset.get("ReferencedSeriesSequence", []) if modality == "SEG" else []
+        patient = str(dataset.get("PatientID") or "").strip()
+        words = re.findall(r"[^\W\d_]{2,}", str(dataset.get("PatientName") or "").casefold())[:2]
+        is_a_person = len(words) == 2 and "^" in str(dataset.PatientName)
+        return Header(
+            path=path,
+            member=member,
+            modality=modality,
+            is_image="Rows" in dataset and modality not in _PIXELS_BUT_NO_SCAN,
+            series_uid=str(dataset.get("SeriesInstanceUID") or ""),
+            series_number=str(dataset.get("SeriesNumber") or ""),
+            frame_uids=_uids([dataset, *frames], "FrameOfReferenceUID"),
+            referenced_series=_uids(series, "SeriesInstanceUID"),
+            patient_digest=patient and digest(patient),
+            parts_with_name=tuple(
+                part for part in path.parts if is_a_person and all(map(part.casefold().count, words))
+            ),
+        )
+
+
+def _uids(items: Sequence["Dataset"], keyword: str) -> frozenset[str]:
+    return frozenset(str(item.get(keyword)) for item in items if item.get(keyword))
