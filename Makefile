@@ -22,5 +22,5 @@ lint: .venv/installed-dev
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(INSTALL) ".[dev,dicom,export,pretrained]"
+	$(INSTALL) ".[dev,dicom,export,pretrained,ray]"
 	touch $@

@@ -1,5 +1,6 @@
 """Errors that a user can mend. The command line prints them without a traceback."""
 
+import signal
 from collections.abc import Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -10,6 +11,26 @@ from types import ModuleType
 
 class UserError(Exception):
     """A mistake in the settings or the data. The message says how to mend it."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _restored, (type(self), self.args), vars(self)
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal ended the work."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(f"Stopped by {signal.Signals(signal_number).name}.")
+        self.signal_number = signal_number
+
+    __reduce__ = UserError.__reduce__
+
+
+def _restored(kind: type[BaseException], args: tuple[object, ...]) -> BaseException:
+    """An error that comes from another process, whatever its constructor takes."""
+    error = kind.__new__(kind)
+    error.args = args
+    return error
 
 
 class FileError(UserError):

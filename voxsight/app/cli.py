@@ -20,6 +20,7 @@ _DESCRIPTION = """Train and test a medical-imaging model.
   voxsight check --model=Segmentation --local_dataset=DIR
   voxsight --resume=RUN                           go on with a run that was stopped
   voxsight predict | evaluate | compare | export  use a model; each has its own --help
+  voxsight tune --help                            search settings
   voxsight models                                 list the models
   voxsight --model=NAME --help                    all flags of one model
 

@@ -27,11 +27,24 @@ def models(arguments: Sequence[str]) -> None:
 
 def check(arguments: Sequence[str]) -> None:
     description = "Run training's checks on a data set, and write check.html. It takes training's flags."
-    config = _config(_parser("check", "--model=NAME --local_dataset=DIR [--output_to=DIR]", description), arguments)
+    config, _ = _config(_parser("check", "--model=NAME --local_dataset=DIR [--output_to=DIR]", description), arguments)
 
     from voxsight.app import checking
 
     checking.check(config)
+
+
+def tune(arguments: Sequence[str]) -> None:
+    description = "Search settings with Ray Tune. It takes training's flags, and max_time counts for each trial."
+    parser = _parser("tune", "--model=NAME --local_dataset=DIR --search=FIELD=VALUES...", description)
+    values_help = "A range such as l_rate=0.001..0.1, or a choice such as 'optimizer_type=Muon|AdamW'. Repeat it."
+    parser.add_argument("--search", metavar="FIELD=VALUES", action="append", default=[], help=values_help)
+    parser.add_argument("--trials", metavar="N", type=int, default=8, help="How many runs to start. Default: 8.")
+    config, own = _config(parser, arguments)
+
+    from voxsight.app import tuning
+
+    tuning.tune(config, {name: values for name, _, values in (one.partition("=") for one in own.search)}, own.trials)
 
 
 def predict(arguments: Sequence[str]) -> None:
@@ -93,11 +106,11 @@ def compare(arguments: Sequence[str]) -> None:
     comparison.compare(**flags)
 
 
-COMMANDS = {command.__name__: command for command in (check, predict, evaluate, compare, export, models)}
+COMMANDS = {command.__name__: command for command in (check, predict, evaluate, compare, export, tune, models)}
 
 
-def _config(parser: Parser, arguments: Sequence[str]) -> ModelConfigBase:
-    """The config that --model names, with the flags applied."""
+def _config(parser: Parser, arguments: Sequence[str]) -> tuple[ModelConfigBase, argparse.Namespace]:
+    """The config that --model names, with the flags applied, and the command's own flags."""
     add_model_flags(parser, "A config class: its name, or FILE.py:CLASS.")
     chosen, rest = parser.parse_known_args(arguments)
     if not chosen.model:
@@ -105,7 +118,7 @@ def _config(parser: Parser, arguments: Sequence[str]) -> ModelConfigBase:
     config_class = find_config(chosen.model, chosen.model_configs_namespace, chosen.extra_code_directory)
     add_field_flags(parser, config_class)
     flags = {name: value for name, value in parser.parse_all(rest).items() if name in config_class.model_fields}
-    return create_config(config_class).changed(**flags)
+    return create_config(config_class).changed(**flags), chosen
 
 
 def _parser(command: str, usage: str, description: str) -> Parser:

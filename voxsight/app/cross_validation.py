@@ -13,8 +13,9 @@ from filelock import FileLock
 from voxsight.app.resuming import data_of, settings_of
 from voxsight.app.run_folder import Run
 from voxsight.app.run_report import split_subjects, write_report
-from voxsight.app.training_run import carry_out, check_and_plan, record_findings, record_start, resume_training
+from voxsight.app.training_run import carry_out, check_and_plan, locked, record_findings, record_start, resume_training
 from voxsight.data.splits import TEST
+from voxsight.parallel.ranks import on_main
 from voxsight.reports.page import Findings
 from voxsight.reports.plots import report_style
 from voxsight.terminal import say
@@ -50,21 +51,25 @@ def carry_on(run: Run, config: ModelConfigBase, changes: Mapping[str, Any]) -> N
     count, index = config.number_of_cross_validation_splits, config.cross_validation_split_index
     folds = [Run(run.folder / str(number)) for number in range(count)]
     for number in range(count) if index < 0 else [index]:
-        fold, own = folds[number], config.changed(cross_validation_split_index=number)
+        fold, own = folds[number], config.changed(cross_validation_split_index=number, inference_on_test_set=True)
         say(f"Fold {number} of 0 to {count - 1}")
-        fold.folder.mkdir(exist_ok=True)
-        with fold.locked():
-            if not fold.has_started:
+        on_main(fold.folder.mkdir, exist_ok=True)
+        with locked(fold):
+            if not on_main(getattr, fold, "has_started"):
                 started = check_and_plan(own)
-                record_start(fold, own)
+                on_main(record_start, fold, own)
                 carry_out(fold, own, started)
-            elif not fold.is_finished or changes.keys() & {"num_epochs", "max_time"}:
+            elif not on_main(getattr, fold, "is_finished") or changes.keys() & {"num_epochs", "max_time"}:
                 resume_training(fold, own, changes)
+    on_main(_conclude_if_done, run, _whole(config), folds)
+
+
+def _conclude_if_done(run: Run, config: ModelConfigBase, folds: list[Run]) -> None:
     with FileLock(run.folder / ".lock"):
         if waiting := [fold.folder.name for fold in folds if not fold.is_finished]:
             say(f"The results follow once these folds are done: {', '.join(waiting)}.")
         else:
-            _conclude(run, _whole(config), folds)
+            _conclude(run, config, folds)
 
 
 def _whole(config: ModelConfigBase) -> ModelConfigBase:
@@ -79,7 +84,7 @@ def _conclude(run: Run, config: ModelConfigBase, folds: list[Run]) -> None:
     with report_style():
         pooled = pool_folds(pipeline, model, [fold.test_folder for fold in folds], run.pooled_folder)
         tested = Findings("")
-        if pipeline.subjects(TEST):
+        if pipeline.subjects(TEST) and config.inference_on_test_set:
             tested = evaluate_subjects(pipeline, model, pipeline.subjects(TEST), run.test_folder)
         parts = {"Out of fold": pooled, "Ensemble on the test split": tested}
         findings = Findings(

@@ -8,10 +8,11 @@ from typing import Any
 import pandas as pd
 
 from voxsight import configs
+from voxsight.app.launching import on_every_rank
 from voxsight.app.run_folder import require_outputs_outside, require_outside
 from voxsight.errors import UserError, refuse
 from voxsight.files import write_json
-from voxsight.parallel.devices import prepare_process
+from voxsight.parallel.ranks import on_main
 from voxsight.reports.page import Findings
 from voxsight.terminal import say, warn
 from voxsight.training.config import ModelConfigBase
@@ -38,12 +39,16 @@ def predict(
     `image_files` are the channels of one more subject. `config` is needed only for a custom network.
     If some inputs are bad, the rest are done first, and then a `DatasetError` lists the bad ones.
     """
-    prepare_process()
     model, folder = SavedModel.open(Path(model_folder)), _path(output_to)
     paths = [_path(inputs)] if isinstance(inputs, str | os.PathLike) else list(map(_path, inputs))
     require_outside(folder, "output_to", *paths, model.folder)
-    pipeline = config_for(model, config, settings).pipeline
-    table, faults = pipeline.predict(model, Inputs.find(paths, list(map(_path, image_files))), folder)
+    config = config_for(model, config, settings | {"output_to": folder})
+    return on_every_rank(config.unplanned_copy(), _predict, model, Inputs.find(paths, list(map(_path, image_files))))
+
+
+def _predict(config: ModelConfigBase, model: SavedModel, inputs: Inputs) -> pd.DataFrame:
+    pipeline, folder = _following(model, config).pipeline, config.output_to
+    table, faults = pipeline.on_ranks(pipeline.predict, model, inputs, folder)
     for warning in pipeline.warnings:
         warn(warning)
     say(f"Results: {folder}")
@@ -74,7 +79,8 @@ def evaluate(
     for name, value in {"local_dataset": local_dataset, "output_to": output_to}.items():
         setattr(config, name, value)
     require_outputs_outside(config)
-    return evaluate_into(config, source, _path(output_to), _path(output_to) / "report.html")
+    folder = _path(output_to)
+    return on_every_rank(config.unplanned_copy(), evaluate_into, source, folder, folder / "report.html")
 
 
 def evaluate_into(config: ModelConfigBase, source: SavedModel | Path, folder: Path, report: Path) -> Findings:
@@ -82,8 +88,9 @@ def evaluate_into(config: ModelConfigBase, source: SavedModel | Path, folder: Pa
     from voxsight.reports.plots import report_style
     from voxsight.training.evaluation import evaluate_subjects
 
-    prepare_process()
     config.train = False
+    if isinstance(source, SavedModel):
+        _following(source, config)
     subjects = config.pipeline.evaluation_subjects()
     for warning in config.pipeline.warnings:
         warn(warning)
@@ -91,8 +98,15 @@ def evaluate_into(config: ModelConfigBase, source: SavedModel | Path, folder: Pa
         findings = evaluate_subjects(config.pipeline, source, subjects, folder)
         model = source if isinstance(source, SavedModel) else None
         title = model.description["model_name"] if model else "Label maps"
-        write_report(
-            report, config, findings, title=title, subtitle="Evaluation", splits={"Evaluated": subjects}, model=model
+        on_main(
+            write_report,
+            report,
+            config,
+            findings,
+            title=title,
+            subtitle="Evaluation",
+            splits={"Evaluated": subjects},
+            model=model,
         )
     say(f"{findings.headline}.\nResults: {folder}")
     return findings
@@ -128,7 +142,10 @@ def config_for(model: SavedModel, config: ModelConfigBase | None, settings: dict
     config = config.restored(
         {name: value for name, value in description["settings"].items() if name in type(config).model_fields}
     )
-    config = config.changed(**settings | {"train": False, "cross_validation_split_index": -1})
+    return _following(model, config.changed(**settings | {"train": False, "cross_validation_split_index": -1}))
+
+
+def _following(model: SavedModel, config: ModelConfigBase) -> ModelConfigBase:
     config.adopt(model.plan(config.unplanned_copy().pipeline.plan_type))
     return config
 

@@ -18,13 +18,17 @@ from voxsight.training.config import ModelConfigBase
 
 ConfigClass = type[ModelConfigBase]
 
+# What a process hands on to the ranks that it starts.
+imported_files: dict[Path, None] = {}
+known_references: dict[ConfigClass, dict[str, str | None]] = {}
+
 
 def find_config(model: str, namespace: str | None = None, code_folder: str | None = None) -> ConfigClass:
     """`model` is a class name, or `file.py:Class`. A user's class comes before a shipped one of the same name."""
     file, _, name = model.rpartition(":")
     if model.endswith(".py"):
         raise UserError(f"Name the class too: --model={model}:MyModel.")
-    found = _configs_in([_import_file(Path(file))]) if file else available_configs(namespace, code_folder)
+    found = _configs_in([import_file(Path(file))]) if file else available_configs(namespace, code_folder)
     if name not in found:
         hint = did_you_mean(name, found) or f" The models are: {', '.join(found) or 'none'}."
         raise UserError(f"There is no model '{name}'{f' in {file}' if file else ''}.{hint}")
@@ -47,6 +51,8 @@ def create_config(config_class: ConfigClass) -> ModelConfigBase:
 
 def reference_to(config_class: ConfigClass) -> dict[str, str | None]:
     """Arguments with which `find_config` finds the class again, in another process and from another folder."""
+    if config_class in known_references:
+        return known_references[config_class]
     name, module = config_class.__name__, sys.modules.get(config_class.__module__)
     file = getattr(module, "__file__", None)
     if getattr(configs, name, None) is config_class:
@@ -69,7 +75,7 @@ def _configs_in(modules: list[ModuleType]) -> dict[str, set[ConfigClass]]:
     return found
 
 
-def _import_file(path: Path) -> ModuleType:
+def import_file(path: Path) -> ModuleType:
     path = path.expanduser().resolve()
     name = f"{path.stem}_{digest(str(path))[:8]}"
     spec = importlib.util.spec_from_file_location(name, path)
@@ -79,6 +85,7 @@ def _import_file(path: Path) -> ModuleType:
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     with _showing_errors(f"Importing {path}"):
         spec.loader.exec_module(module)
+    imported_files[path] = None
     return module
 
 

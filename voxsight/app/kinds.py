@@ -11,7 +11,7 @@ from voxsight.sequence.steps import ModelTrainingStepsForSequenceModel
 from voxsight.training.config import ModelConfigBase
 from voxsight.training.steps import ModelTrainingStepsBase, TrainValidateParameters
 
-_STEPS: dict[type, type[ModelTrainingStepsBase[Any]]] = {
+STEPS: dict[type, type[ModelTrainingStepsBase[Any]]] = {
     SegmentationModelBase: ModelTrainingStepsForSegmentation,
     ScalarModelBase: ModelTrainingStepsForScalarModel,
     SequenceModelBase: ModelTrainingStepsForSequenceModel,
@@ -22,7 +22,7 @@ def register_training_steps(
     config_class: type[ModelConfigBase], steps_class: type[ModelTrainingStepsBase[Any]]
 ) -> None:
     """Use `steps_class` for `config_class` and its subclasses."""
-    _STEPS[config_class] = steps_class
+    STEPS[config_class] = steps_class
 
 
 def create_model_training_steps(
@@ -30,8 +30,8 @@ def create_model_training_steps(
 ) -> ModelTrainingStepsBase[Any]:
     """The steps registered for the config's most specific class."""
     for config_class in type(model_config).__mro__:
-        if config_class in _STEPS:
-            return _STEPS[config_class](model_config, train_val_params)
+        if config_class in STEPS:
+            return STEPS[config_class](model_config, train_val_params)
     raise NotImplementedError(
         f"No training steps serve {type(model_config).__name__}. "
         "Derive it from one of the model kinds, or call register_training_steps."

@@ -7,6 +7,9 @@ from voxsight.app.discovery import reference_to
 from voxsight.app.run_folder import Run
 from voxsight.data.modes import ModelExecutionMode
 from voxsight.errors import Fault, UserError, refuse
+from voxsight.files import digest
+from voxsight.parallel.config import DeviceSettings
+from voxsight.parallel.launch import attempt
 from voxsight.settings import as_paths
 from voxsight.training.config import ModelConfigBase
 
@@ -15,7 +18,8 @@ _BUDGET = {"num_epochs", "max_time"}
 _CHANGEABLE = _BUDGET | {
     *("local_dataset", "output_to", "cache_dir", "generate_report", "webhook_url", "histogram_interval"),
     *("checkpoint_interval", "checkpoints_to_keep", "early_stopping_patience", "early_stopping_min_delta"),
-    *("pl_check_val_every_n_epoch", "max_num_gpus", "precision", "use_mixed_precision", "breakdown_columns"),
+    *("pl_check_val_every_n_epoch", "breakdown_columns", "inference_on_test_set"),
+    *DeviceSettings.model_fields,
 }
 
 
@@ -30,6 +34,21 @@ def record_config(run: Run, config: ModelConfigBase) -> None:
     run.write("config", {"model_name": type(config).__name__, "source": source, "settings": settings_of(config)})
     if not run.has_folds:
         run.write("plan", config.plan.as_json())
+
+
+def attempt_key(config: ModelConfigBase) -> str:
+    """The same for each attempt that a launcher makes at one run."""
+    name = attempt()[0]
+    return name and digest(name, type(config).__name__, settings_of(config))
+
+
+def earlier_attempt(config: ModelConfigBase) -> Run | None:
+    """The run that this job had begun, before it was pre-empted or lost a worker."""
+    paths = config.output_to.expanduser().glob(f"*_{type(config).__name__}/run.json") if attempt()[1] else ()
+    runs = (Run(path.parent) for path in sorted(paths, reverse=True))
+    return next(
+        (run for run in runs if run.read("run").get("attempt") == attempt_key(config) and not run.is_finished), None
+    )
 
 
 def data_of(config: ModelConfigBase) -> dict[str, list[str]]:

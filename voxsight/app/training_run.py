@@ -4,8 +4,8 @@ import copy
 import errno
 import platform
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -14,20 +14,22 @@ from typing import Any
 from torch import nn
 
 from voxsight.app.kinds import create_model_training_steps
-from voxsight.app.resuming import data_of, record_config, restore_config
+from voxsight.app.resuming import attempt_key, data_of, record_config, restore_config
 from voxsight.app.run_folder import Run
 from voxsight.app.run_report import show_plan, split_subjects, training_section, write_report
-from voxsight.data.splits import SPLITS_FILE, TEST, TRAIN
+from voxsight.data.splits import SPLITS_FILE, TEST, TRAIN, VAL
 from voxsight.data.tables import write_table
-from voxsight.errors import TrainingError, UserError
+from voxsight.errors import Interrupted, TrainingError, UserError
 from voxsight.files import PARTIAL_PREFIX
+from voxsight.parallel import ranks
 from voxsight.parallel.devices import choose_dtype, peak_memory_mb
-from voxsight.parallel.placement import ModelAndInfo, place_for_inference, unwrap, update_model_for_multiple_gpus
+from voxsight.parallel.placement import place_for_inference, place_for_training, unwrap
 from voxsight.reports.page import Findings
 from voxsight.reports.plots import report_style
 from voxsight.terminal import say, warn
 from voxsight.training.batches import Stream, seed_globals
-from voxsight.training.checkpoints import Checkpoints, Interrupted
+from voxsight.training.callbacks import Callback
+from voxsight.training.checkpoints import Checkpoints
 from voxsight.training.config import ModelConfigBase
 from voxsight.training.evaluation import describe, evaluate_subjects, seen_keys
 from voxsight.training.guard import NonFiniteGuard
@@ -54,7 +56,10 @@ def record_start(run: Run, config: ModelConfigBase) -> None:
     run.write("data", {"subjects": data_of(config), "seen": seen_keys(config.pipeline)})
     versions = {name: version(name) for name in ("voxsight", "torch", "numpy")} | {"python": platform.python_version()}
     # Last, because this file is what marks the folder as a run that can be resumed.
-    run.write("run", {"status": "training", "versions": versions, "platform": platform.platform()})
+    run.write(
+        "run",
+        {"status": "training", "versions": versions, "platform": platform.platform(), "attempt": attempt_key(config)},
+    )
 
 
 def record_findings(run: Run, findings: Findings, **facts: Any) -> None:
@@ -62,77 +67,73 @@ def record_findings(run: Run, findings: Findings, **facts: Any) -> None:
     run.note(status="finished", test_scores=scores, **facts, **peak_memory_mb())
 
 
+@contextmanager
+def locked(run: Run) -> Iterator[None]:
+    """Rank 0 holds the lock."""
+    with ExitStack() as stack:
+        ranks.on_main(stack.enter_context, run.locked())
+        yield
+
+
 def resume_training(run: Run, config: ModelConfigBase, changes: Mapping[str, Any]) -> None:
     started = time.perf_counter()
     config = restore_config(run, config, changes)
-    record_config(run, config)
-    for litter in run.folder.rglob(f"{PARTIAL_PREFIX}*"):
-        litter.unlink()
+    ranks.on_main(record_config, run, config)
+    ranks.on_main(lambda: [litter.unlink() for litter in run.folder.rglob(f"{PARTIAL_PREFIX}*")])
     carry_out(run, config, started)
 
 
-def carry_out(run: Run, config: ModelConfigBase, started: float) -> None:
+def carry_out(run: Run, config: ModelConfigBase, started: float, callbacks: Sequence[Callback] = ()) -> None:
     pipeline, best = config.pipeline, BestEpoch(config)
     show_plan(run, config)
     whole_run = run.folder.parent if config.cross_validation_split_index >= 0 else run.folder
     with _explaining_stops(run, whole_run), report_style():
-        run.note(status="training")
+        ranks.on_main(run.note, status="training", processes=ranks.world_size())
         pipeline.preprocess()
         pipeline.cache.remove_unused()
         for warning in pipeline.warnings:
             warn(warning)
         prepared = time.perf_counter()
-        trainer = _fit(run, config, best)
-        trained, subjects = time.perf_counter(), split_subjects(config)
-        (network := unwrap(trainer.model)).load_state_dict(best.weights)
-        model = SavedModel.write(
-            run.model_folder,
-            config,
-            network,
-            epoch=best.epoch,
-            epochs=len(trainer.state.history),
-            calibration=pipeline.calibrate(place_for_inference(network, config)),
-            subjects={split: len(subjects[split]) for split in ("Train", "Val")},
-            seen=run.read("data")["seen"],
-        )
-        findings = Findings("Not tested: the data set has no test split")
-        if pipeline.subjects(TEST):
+        trainer = _fit(run, config, best, callbacks)
+        trained = time.perf_counter()
+        model = ranks.on_main(_save_model, run, trainer, best)
+        findings = Findings("Not tested" + ": the data set has no test split" * config.inference_on_test_set)
+        if pipeline.subjects(TEST) and config.inference_on_test_set:
             say(f"Testing the weights of epoch {best.epoch}...")
             findings = evaluate_subjects(pipeline, model, pipeline.subjects(TEST), run.test_folder)
             findings = replace(findings, headline=f"Test: {findings.headline}")
-        curves = training_section(trainer.state, best) if config.generate_report else None
-        titles = {"title": type(config).__name__, "subtitle": run.folder.name}
-        write_report(run.report, config, findings, **titles, splits=subjects, model=model, training=curves)
+        ranks.on_main(_report, run, trainer, best, findings, model)
         seconds = {"prepare": prepared - started, "train": trainer.state.seconds, "test": time.perf_counter() - trained}
         precision = str(choose_dtype(config)).removeprefix("torch.")
         rounded = {name: round(value, 2) for name, value in seconds.items()}
-        record_findings(run, findings, best_epoch=best.epoch, precision=precision, seconds=rounded)
+        ranks.on_main(record_findings, run, findings, best_epoch=best.epoch, precision=precision, seconds=rounded)
     say(f"{findings.headline}.")
     say(f"Model:  {run.model_folder}" + (f"\nReport: {run.report}" if config.generate_report else ""))
 
 
-def _fit(run: Run, config: ModelConfigBase, best: BestEpoch) -> Trainer:
+def _fit(run: Run, config: ModelConfigBase, best: BestEpoch, extra_callbacks: Sequence[Callback]) -> Trainer:
     checkpoints = Checkpoints(run.folder / "checkpoints", best)
     seed_globals(config.seed, Stream.SETUP)
     if not isinstance(network := config.create_model(), nn.Module):
         raise UserError(f"create_model must return a torch.nn.Module, but returned {network!r}.")
     average = place_for_inference(copy.deepcopy(network), config) if config.plan.mean_teacher_alpha else None
-    placed = update_model_for_multiple_gpus(ModelAndInfo(network), config, TRAIN)
+    placed = place_for_training(network, config)
     params = TrainValidateParameters(
         model=placed.model,
         mean_teacher_model=average,
         optimizer=create_optimizer(config, placed.model),
         gradient_scaler=placed.gradient_scaler,
-        dataframe_loggers=MetricsDataframeLoggers(run.folder),
+        dataframe_loggers=MetricsDataframeLoggers(run.folder) if ranks.is_main() else None,
     )
     shown = [Histograms(), EpochTables(run.folder / "monitoring.json", best), TerminalProgress(best)]
-    callbacks = [NonFiniteGuard(), *config.create_callbacks(), best, *shown, checkpoints]
+    callbacks = [NonFiniteGuard(), *config.create_callbacks(), best, *shown, *extra_callbacks, checkpoints]
     trainer = Trainer(config, params, create_model_training_steps, callbacks)
     if not checkpoints.restore(trainer):
         _initialise(config, network)
         if average is not None:
             unwrap(average).load_state_dict(network.state_dict())
-    writers = SummaryWriters.open(run.folder / "logs", first_epoch=trainer.state.epoch + trainer.state.epoch_done)
+    first_epoch = trainer.state.epoch + trainer.state.epoch_done
+    writers = SummaryWriters.open(run.folder / "logs", first_epoch) if ranks.is_main() else SummaryWriters(None, None)
     params.summary_writers = trainer.steps.train_val_params.summary_writers = writers
     try:
         with checkpoints.catching_signals():
@@ -141,6 +142,28 @@ def _fit(run: Run, config: ModelConfigBase, best: BestEpoch) -> Trainer:
         with suppress(OSError):  # Each epoch's events are flushed already, and a full disk has been raised.
             writers.close_all()
     return trainer
+
+
+def _save_model(run: Run, trainer: Trainer, best: BestEpoch) -> SavedModel:
+    config, network = trainer.config, unwrap(trainer.model)
+    network.load_state_dict(best.weights)
+    return SavedModel.write(
+        run.model_folder,
+        config,
+        network,
+        epoch=best.epoch,
+        epochs=len(trainer.state.history),
+        calibration=config.pipeline.calibrate(place_for_inference(network, config)),
+        subjects={mode.value: len(config.pipeline.subjects(mode)) for mode in (TRAIN, VAL)},
+        seen=run.read("data")["seen"],
+    )
+
+
+def _report(run: Run, trainer: Trainer, best: BestEpoch, findings: Findings, model: SavedModel) -> None:
+    config = trainer.config
+    curves = training_section(trainer.state, best) if config.generate_report else None
+    titles = {"title": type(config).__name__, "subtitle": run.folder.name}
+    write_report(run.report, config, findings, **titles, splits=split_subjects(config), model=model, training=curves)
 
 
 def _initialise(config: ModelConfigBase, network: nn.Module) -> None:
@@ -157,7 +180,8 @@ def _explaining_stops(run: Run, to_resume: Path) -> Iterator[None]:
         yield
     except BaseException as error:
         with suppress(OSError):
-            run.note(status="interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
+            if ranks.is_main():
+                run.note(status="interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
         if isinstance(error, Interrupted):
             error.args = (f"{error} A checkpoint is saved; {go_on}",)
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):

@@ -1,44 +1,44 @@
-"""Starting or resuming a run of whichever sort the config asks for."""
+"""Starting or resuming a run of whichever sort the config asks for. Every launcher's ranks run these functions."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from voxsight.app import cross_validation
 from voxsight.app.deployment import config_for, evaluate_into
 from voxsight.app.discovery import create_config
-from voxsight.app.resuming import record_config, restore_config
+from voxsight.app.launching import on_every_rank
+from voxsight.app.resuming import earlier_attempt, record_config, restore_config
 from voxsight.app.run_folder import Run, require_outputs_outside
-from voxsight.app.training_run import carry_out, check_and_plan, record_findings, record_start, resume_training
+from voxsight.app.training_run import carry_out, check_and_plan, locked, record_findings, record_start, resume_training
 from voxsight.errors import UserError
-from voxsight.parallel.devices import choose_dtype, prepare_process
+from voxsight.parallel.config import DeviceSettings
+from voxsight.parallel.devices import choose_dtype
+from voxsight.parallel.launch import speaks_for_the_job
+from voxsight.parallel.ranks import on_main
 from voxsight.terminal import say
+from voxsight.training.callbacks import Callback
 from voxsight.training.config import ModelConfigBase
 from voxsight.training.model_folder import SavedModel
 from voxsight.training.webhook import announcing
+
+# A resumed run is placed as its own command says, wherever it ran before.
+_PLACEMENT = DeviceSettings.model_fields.keys() - {
+    *("precision", "use_mixed_precision", "max_num_gpus", "find_unused_parameters"),
+    *("use_model_parallel", "use_activation_checkpointing"),
+}
 
 
 def train(config: ModelConfigBase) -> Run:
     """Train and test a model in a new run folder. `config` is left as it is."""
     config = config.unplanned_copy()
-    with announcing(config.webhook_url, type(config).__name__) as announcement:
-        prepare_process()
+    with announcing(config.webhook_url if speaks_for_the_job() else None, type(config).__name__) as announcement:
         choose_dtype(config)
         require_outputs_outside(config)
-        if not config.train:
-            return _evaluate_only(config)
-        config.validate()
-        say("Checking the data...")
-        if config.number_of_cross_validation_splits:
-            run = cross_validation.find_or_create(config)
-            announcement["run"] = run.folder.name
-            cross_validation.carry_on(run, config, {})
-            return run
-        started = check_and_plan(config)
-        run = Run.create(config.output_to.expanduser(), type(config).__name__)
+        if config.train:
+            config.validate()
+        run = on_every_rank(config, start_run, announcement) if config.train else on_every_rank(config, _evaluate_only)
         announcement["run"] = run.folder.name
-        with run.locked():
-            record_start(run, config)
-            carry_out(run, config, started)
     return run
 
 
@@ -51,19 +51,46 @@ def resume(folder: str | os.PathLike[str], config: ModelConfigBase | None = None
     saved = run.read("config")
     if not saved["settings"]["train"]:
         raise UserError("This run only evaluated a model, so there is nothing to resume.")
-    with announcing(changes.get("webhook_url", saved["settings"]["webhook_url"]), saved["model_name"]) as announcement:
+    url = changes.get("webhook_url", saved["settings"]["webhook_url"])
+    with announcing(url if speaks_for_the_job() else None, saved["model_name"]) as announcement:
         announcement["run"] = run.folder.name
-        prepare_process()
-        say("Checking the data...")
         config = config or create_config(run.find_config_class())
-        if run.has_folds:
-            fold = changes.pop("cross_validation_split_index", -1)
-            config = restore_config(run, config, changes)
-            record_config(run, config)
-            cross_validation.carry_on(run, config.changed(cross_validation_split_index=fold), changes)
-        else:
-            with run.locked():
-                resume_training(run, config, changes)
+        changes = {name: getattr(config, name) for name in _PLACEMENT} | changes
+        placement = {
+            name: value for name, value in (saved["settings"] | changes).items() if name in DeviceSettings.model_fields
+        }
+        return on_every_rank(config.changed(**placement, output_to=run.folder.parent), _go_on, run, changes)
+
+
+def start_run(config: ModelConfigBase, announcement: dict[str, object], callbacks: Sequence[Callback] = ()) -> Run:
+    config = config.unplanned_copy()
+    if run := on_main(earlier_attempt, config):
+        return _go_on(config, run, {})
+    say("Checking the data...")
+    if config.number_of_cross_validation_splits:
+        run = on_main(cross_validation.find_or_create, config)
+        announcement["run"] = run.folder.name
+        cross_validation.carry_on(run, config, {})
+        return run
+    started = check_and_plan(config)
+    run = on_main(Run.create, config.output_to.expanduser(), type(config).__name__)
+    announcement["run"] = run.folder.name
+    with locked(run):
+        on_main(record_start, run, config)
+        carry_out(run, config, started, callbacks)
+    return run
+
+
+def _go_on(config: ModelConfigBase, run: Run, changes: dict[str, Any]) -> Run:
+    say("Checking the data...")
+    if run.has_folds:
+        fold = changes.pop("cross_validation_split_index", config.cross_validation_split_index)
+        config = restore_config(run, config, changes)
+        on_main(record_config, run, config)
+        cross_validation.carry_on(run, config.changed(cross_validation_split_index=fold), changes)
+    else:
+        with locked(run):
+            resume_training(run, config, changes)
     return run
 
 
@@ -74,8 +101,8 @@ def _evaluate_only(config: ModelConfigBase) -> Run:
     set_by_user = config.model_fields_set & {*config.prediction_fields, *config.evaluation_fields}
     config = config_for(model, config, {name: getattr(config, name) for name in set_by_user})
     config.pipeline.evaluation_subjects()
-    run = Run.create(config.output_to.expanduser(), type(config).__name__)
-    record_config(run, config)
-    run.write("run", {"status": "testing"})
-    record_findings(run, evaluate_into(config, model, run.test_folder, run.report))
+    run = on_main(Run.create, config.output_to.expanduser(), type(config).__name__)
+    on_main(record_config, run, config)
+    on_main(run.write, "run", {"status": "testing"})
+    on_main(record_findings, run, evaluate_into(config, model, run.test_folder, run.report))
     return run

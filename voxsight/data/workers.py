@@ -4,18 +4,25 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-import joblib
+import loky
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 # Each thread holds one whole scan, so memory, not cores, is the limit on a large machine.
 _MOST_THREADS = 8
+_core_limit: int | None = None
+
+
+def limit_cores(count: int | None) -> None:
+    """For a process that shares its machine."""
+    global _core_limit
+    _core_limit = count
 
 
 def usable_cores() -> int:
     """Cores that this process may use, within any container quota or affinity mask."""
-    return joblib.cpu_count()
+    return min(cores := loky.cpu_count(), _core_limit or cores)
 
 
 def map_in_threads(job: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:

@@ -1,1 +1,1 @@
-"""Devices, precision and model placement."""
+"""Devices, precision, model placement and the launchers."""

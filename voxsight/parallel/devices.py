@@ -5,18 +5,20 @@ import platform
 import sys
 import time
 from dataclasses import dataclass
+from functools import cache
 
 import psutil
 import torch
 
 from voxsight.data.workers import usable_cores
+from voxsight.parallel import ranks
 from voxsight.parallel.config import DeviceSettings, Precision
 from voxsight.settings import SettingsError
 
 _DTYPES = {Precision.fp32: torch.float32, Precision.fp16: torch.float16, Precision.bf16: torch.bfloat16}
 # What a run without a time limit is planned for, so that its plan does not depend on a measurement.
-_NOMINAL_FLOPS = {"cpu": 100e9, "cuda": 20e12}
-_NOMINAL_MEMORY_BYTES = {"cpu": 8 * 2**30, "cuda": 11 * 2**30}
+_NOMINAL_FLOPS = {"cpu": 100e9, "mps": 1e12, "cuda": 20e12}
+_NOMINAL_MEMORY_BYTES = {"cpu": 8 * 2**30, "mps": 8 * 2**30, "cuda": 11 * 2**30}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -27,25 +29,77 @@ class DeviceProfile:
     flops: float
     """Floating-point operations a second while training a convolution."""
     is_measured: bool
+    count: int = 1
+    """How many such devices share each batch."""
 
     @classmethod
     def nominal(cls, settings: DeviceSettings) -> "DeviceProfile":
         kind = choose_device(settings).type
-        return cls(kind, _NOMINAL_MEMORY_BYTES[kind], _NOMINAL_FLOPS[kind], is_measured=False)
+        return cls._of(settings, _NOMINAL_MEMORY_BYTES[kind], _NOMINAL_FLOPS[kind], is_measured=False)
 
     @classmethod
     def measure(cls, settings: DeviceSettings) -> "DeviceProfile":
+        """All ranks measure at once, and the slowest counts."""
         device = choose_device(settings)
-        memory = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().total
-        return cls(device.type, memory, _convolution_flops(device, choose_dtype(settings)), is_measured=True)
+        memory = psutil.virtual_memory().total // ranks.place.local_size
+        memory = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else memory
+        negated = ranks.highest(-memory, -_convolution_flops(device, choose_dtype(settings)))
+        return cls._of(settings, int(-negated[0]), -negated[1], is_measured=True)
+
+    @classmethod
+    def _of(cls, settings: DeviceSettings, memory_bytes: int, flops: float, *, is_measured: bool) -> "DeviceProfile":
+        devices = choose_devices(settings)
+        stages, copies = (len(set(devices)), 1) if settings.use_model_parallel else (1, len(devices))
+        memory_bytes *= stages * (1 + settings.use_activation_checkpointing)
+        return cls(devices[0].type, memory_bytes, flops, is_measured, copies * ranks.world_size())
 
     def __str__(self) -> str:
-        source = "measured" if self.is_measured else "assumed"
-        return f"{self.kind}, {self.flops / 1e9:,.0f} GFLOP/s and {self.memory_bytes / 2**30:.0f} GB ({source})"
+        source, kind = "measured" if self.is_measured else "assumed", f"{self.count} x " * (self.count > 1) + self.kind
+        return f"{kind}, {self.flops / 1e9:,.0f} GFLOP/s and {self.memory_bytes / 2**30:.0f} GB ({source})"
+
+
+def gpu_count(settings: DeviceSettings) -> int:
+    count = torch.cuda.device_count() if settings.max_num_gpus and torch.cuda.is_available() else 0
+    return min(count, settings.max_num_gpus) if settings.max_num_gpus > 0 else count
+
+
+def choose_devices(settings: DeviceSettings) -> list[torch.device]:
+    """This process's own. Ranks on one machine divide its GPUs, or take turns if there are too few."""
+    if settings.devices:
+        devices = list(map(torch.device, settings.devices))
+        if any(one.type == "cuda" and one.index >= torch.cuda.device_count() for one in devices):
+            raise SettingsError(f"devices names a GPU that is not there: torch sees {torch.cuda.device_count()}.")
+        return devices
+    if not (count := gpu_count(settings)):
+        return [
+            torch.device("mps" if settings.max_num_gpus and _mps_works() and ranks.place.local_rank is None else "cpu")
+        ]
+    if (local_rank := ranks.place.local_rank) is None:
+        numbers = [torch.cuda.current_device()] if ranks.world_size() > 1 else list(range(count))
+    else:
+        numbers = list(range(local_rank % count, count, ranks.place.local_size))
+    is_several = settings.use_model_parallel or (local_rank is None and settings.num_processes != 1)
+    return [torch.device("cuda", number) for number in (numbers if is_several else numbers[:1])]
 
 
 def choose_device(settings: DeviceSettings) -> torch.device:
-    return torch.device("cuda" if settings.max_num_gpus and torch.cuda.is_available() else "cpu")
+    return choose_devices(settings)[0]
+
+
+@cache
+def _mps_works() -> bool:
+    """Apple's GPU lacks some 3D operations, and which ones depends on macOS and on torch."""
+    if not torch.backends.mps.is_available():
+        return False
+    try:
+        values = torch.ones(2, 2, 4, 4, 4, device="mps", requires_grad=True)
+        torch.nn.functional.grid_sample(
+            values.detach(), values.new_zeros(2, 1, 1, 1, 3), "nearest", align_corners=False
+        )
+        torch.nn.functional.conv_transpose3d(torch.nn.functional.conv3d(values, values), values).sum().backward()
+    except (NotImplementedError, RuntimeError):
+        return False
+    return True
 
 
 def choose_dtype(settings: DeviceSettings) -> torch.dtype:
@@ -65,7 +119,8 @@ def choose_dtype(settings: DeviceSettings) -> torch.dtype:
         return torch.float16 if torch.cuda.get_device_capability() >= (7, 0) else torch.float32
     # Emulated bfloat16 is some 70 times slower than float32. An older torch cannot tell, and gets float32.
     capabilities: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()
-    return torch.bfloat16 if capabilities.get("avx512_bf16") else torch.float32
+    is_native = choose_device(settings).type == "cpu" and capabilities.get("avx512_bf16")
+    return torch.bfloat16 if is_native else torch.float32
 
 
 def prepare_process() -> None:

@@ -1,26 +1,34 @@
-"""The one place that puts a model on its device and sets its precision."""
+"""The one place that puts a model on its devices and sets its precision."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from voxsight.data.modes import ModelExecutionMode
-from voxsight.parallel.config import DeviceSettings
-from voxsight.parallel.devices import choose_device, choose_dtype
+from voxsight.parallel import ranks
+from voxsight.parallel.batch_norm import synchronise_batch_norm
+from voxsight.parallel.config import DeviceSettings, Strategy
+from voxsight.parallel.data_parallel import DataParallelModel, Device
+from voxsight.parallel.devices import choose_devices, choose_dtype
+from voxsight.parallel.model_parallel import ModelParallelModel, recompute_activations, spread
 
 
 class MixedPrecisionModel(nn.Module):
     """Runs a network in a 16-bit type. Its weights stay float32."""
 
-    def __init__(self, module: nn.Module, dtype: torch.dtype) -> None:
+    def __init__(self, module: nn.Module, dtype: torch.dtype, device_kind: str) -> None:
         super().__init__()
-        self.module, self.dtype = module, dtype
+        self.module, self.dtype, self.device_kind = module, dtype, device_kind
 
     def forward(self, *inputs: Any) -> Any:
-        with torch.autocast(device_of(self.module).type, self.dtype):
-            return self.module(*inputs)
+        with torch.autocast(self.device_kind, self.dtype):
+            output = self.module(*inputs)
+        # Autocast leaves some last layers in float32.
+        return output.to(self.dtype) if isinstance(output, torch.Tensor) else output
 
 
 @dataclass
@@ -33,35 +41,76 @@ class ModelAndInfo:
     model_execution_mode: ModelExecutionMode = ModelExecutionMode.TEST
     gradient_scaler: torch.amp.GradScaler | None = None
 
+    def to_cuda(self) -> None:
+        self.model = self.model.cuda()
+
+    def set_data_parallel(self, device_ids: Sequence[Device] | None) -> None:
+        self.model = DataParallelModel(self.model, device_ids or range(torch.cuda.device_count()))
+
 
 def update_model_for_multiple_gpus(
     model_and_info: ModelAndInfo,
     args: DeviceSettings,
     execution_mode: ModelExecutionMode = ModelExecutionMode.TRAIN,
+    *,
+    data_parallel_from: int | None = 1,
 ) -> ModelAndInfo:
-    """Change and return `model_and_info`. A second call does nothing."""
+    """Change and return `model_and_info`. A second call does nothing.
+
+    `data_parallel_from` is the number of GPUs from which one process wraps the model in `DataParallelModel`.
+    """
     if model_and_info.is_adjusted:
         return model_and_info
-    device, dtype = choose_device(args), choose_dtype(args)
-    is_training = execution_mode is ModelExecutionMode.TRAIN
-    model = model_and_info.model.to(device)
+    args.check_devices()
+    devices, dtype, model = choose_devices(args), choose_dtype(args), model_and_info.model
+    is_learning = execution_mode is ModelExecutionMode.TRAIN and not model_and_info.is_mean_teacher
+    is_distributed, is_spread = is_learning and ranks.world_size() > 1, args.use_model_parallel and len(devices) > 1
+    if is_learning and args.use_activation_checkpointing:
+        recompute_activations(model)
+    if is_distributed:
+        synchronise_batch_norm(model)
+    if not is_spread:
+        model.to(devices[0])
+    elif own_partition := getattr(model, "partition_model", None):
+        own_partition(devices)
+    else:
+        spread(model, devices, args.example_input_shape())
+    if is_spread:
+        model = ModelParallelModel(model, devices)
     if dtype is not torch.float32:
-        model = MixedPrecisionModel(model, dtype)
-    if dtype is torch.float16 and is_training:
-        model_and_info.gradient_scaler = torch.amp.GradScaler(device.type)
-    model_and_info.model = model.train(is_training)
+        model = MixedPrecisionModel(model, dtype, devices[0].type)
+    if dtype is torch.float16 and is_learning:
+        model_and_info.gradient_scaler = torch.amp.GradScaler(devices[0].type)
+    is_asked_for = args.strategy is Strategy.data_parallel and len(devices) > 1
+    is_usual = args.strategy in (Strategy.auto, Strategy.data_parallel) and devices[0].type == "cuda"
+    if is_distributed:
+        # The pooled statistics agree already, and a broadcast would tie the ranks together in validation.
+        model = DistributedDataParallel(
+            model, broadcast_buffers=False, find_unused_parameters=args.has_unused_parameters()
+        )
+    elif data_parallel_from and len(devices) >= data_parallel_from and (is_asked_for or is_usual):
+        model = model if args.use_model_parallel or ranks.world_size() > 1 else DataParallelModel(model, devices)
+    model_and_info.model = model.train(is_learning)
+    args.adjust_after_mixed_precision_and_parallel(model)
     model_and_info.is_adjusted = True
     return model_and_info
 
 
+def place_for_training(network: nn.Module, settings: DeviceSettings) -> ModelAndInfo:
+    return update_model_for_multiple_gpus(ModelAndInfo(network), settings, data_parallel_from=2)
+
+
 def place_for_inference(network: nn.Module, settings: DeviceSettings) -> nn.Module:
-    return update_model_for_multiple_gpus(ModelAndInfo(network), settings, ModelExecutionMode.TEST).model
+    placed = ModelAndInfo(network)
+    return update_model_for_multiple_gpus(placed, settings, ModelExecutionMode.TEST, data_parallel_from=None).model
 
 
 def unwrap(model: nn.Module) -> nn.Module:
     """The network as `create_model` made it. Weights are saved from this, so they load under any placement."""
-    return model.module if isinstance(model, MixedPrecisionModel) else model
+    is_wrapper = isinstance(model, MixedPrecisionModel | ModelParallelModel | nn.DataParallel | DistributedDataParallel)
+    return unwrap(model.get_submodule("module")) if is_wrapper else model
 
 
 def device_of(model: nn.Module) -> torch.device:
+    """Where its inputs go."""
     return next(model.parameters()).device

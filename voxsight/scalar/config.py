@@ -108,6 +108,10 @@ class ScalarModelBase(ModelConfigBase):
         # On a CPU these networks are small, and three digits would put ties into probabilities.
         return device_kind != "cpu"
 
+    def has_unused_parameters(self) -> bool:
+        # Such as a pretrained model's own head.
+        return self.find_unused_parameters or bool(self.plan.encoder_config)
+
     def is_regression(self, column: str) -> bool:
         return column in self.regression_columns or self.loss_type in (
             ScalarLoss.MeanSquaredError,

@@ -10,6 +10,7 @@ from voxsight.data.tables import path_in
 from voxsight.errors import Fault, FileError, UserError
 from voxsight.files import digest, read_json, write_json
 from voxsight.imaging.formats import image_file_digest, image_stem
+from voxsight.parallel.ranks import on_main
 from voxsight.scalar.plan import Layout, ScalarPlan
 from voxsight.scalar.prediction import Predictor
 from voxsight.terminal import say
@@ -63,5 +64,5 @@ def predict_afresh(predictor: Predictor, recipe: object, folder: Path) -> dict[s
     done |= zip(map(keys.__getitem__, waiting), predictor.outputs(cases.indices(waiting)).tolist(), strict=True)
     at_fault = {fault.subject for fault in predictor.faults}
     keys = {subject: key for subject, key in keys.items() if subject not in at_fault}
-    write_json(path, {key: done[key] for key in keys.values()})
+    on_main(write_json, path, {key: done[key] for key in keys.values()})
     return {subject: np.array(done[key]) for subject, key in keys.items()}

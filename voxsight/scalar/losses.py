@@ -1,8 +1,9 @@
-"""The loss over any mix of targets. Axes: N rows, O outputs."""
+"""The loss over any mix of targets. Axes: N rows, O outputs, T targets."""
 
 import torch
 from torch.nn import functional
 
+from voxsight.parallel import ranks
 from voxsight.scalar.config import ScalarLoss, ScalarModelBase
 
 
@@ -13,7 +14,7 @@ class TargetLoss:
         self._config = config
 
     def __call__(self, logits_NO: torch.Tensor, labels_NO: torch.Tensor) -> torch.Tensor:
-        config, plan, total = self._config, self._config.plan, logits_NO.new_zeros(())
+        config, plan, sums = self._config, self._config.plan, []
         is_weighted = config.loss_type is ScalarLoss.WeightedCrossEntropyWithLogits
         for target, part in plan.target_slices():
             known_N = ~labels_NO[:, part].isnan().any(1)
@@ -31,5 +32,6 @@ class TargetLoss:
                 loss_N = functional.binary_cross_entropy_with_logits(
                     logits, smooth, None, reduction="none", pos_weight=weights
                 ).mean(1)
-            total = total + loss_N[known_N].sum() / known_N.sum().clamp_min(1)
-        return total / len(plan.targets)
+            sums.append(torch.stack([(loss_N * known_N).sum(), known_N.sum()]))
+        loss_T, known_T = ranks.pooled(torch.stack(sums, 1), len(logits_NO))
+        return (loss_T / known_T.clamp_min(1)).mean()

@@ -17,6 +17,7 @@ from voxsight.data.tables import name_some, path_in, read_table, require_filled,
 from voxsight.errors import Fault, UserError, refuse
 from voxsight.files import digest
 from voxsight.imaging.geometry import Volume
+from voxsight.parallel import ranks
 from voxsight.parallel.devices import choose_device
 from voxsight.reports.page import Findings
 from voxsight.scalar import description
@@ -40,7 +41,7 @@ from voxsight.scalar.report import Explain
 from voxsight.scalar.steps import ModelTrainingStepsForScalarModel
 from voxsight.scalar.survey import survey_images
 from voxsight.scalar.targets import encode_labels, find_target
-from voxsight.training.batches import LazyBatches, Stream, drawn_indices, random_stream
+from voxsight.training.batches import LazyBatches, Stream, drawn_indices, own_samples, random_stream
 from voxsight.training.export import Graph
 from voxsight.training.inputs import Inputs
 from voxsight.training.model_folder import Member, SavedModel
@@ -50,6 +51,7 @@ from voxsight.training.planning import Planner
 
 class ScalarPipeline(Pipeline[ScalarModelBase, ScalarPlan]):
     plan_type: type[ScalarPlan] = ScalarPlan
+    divides_work = True
     steps_type = ModelTrainingStepsForScalarModel
     batcher_type = Batcher
     reader_type = CaseReader
@@ -190,8 +192,8 @@ class ScalarPipeline(Pipeline[ScalarModelBase, ScalarPlan]):
 
     def training_batch(self, position: int) -> dict[str, Any]:
         seed, size, pool = self.config.seed, self.plan.train_batch_size, self._training_indices
-        places = drawn_indices(seed, len(pool), range(position * size, (position + 1) * size), self._cumulative_chances)
-        return self.batcher.batch(pool[places], random_stream(seed, Stream.SAMPLE, position))
+        places = drawn_indices(seed, len(pool), own_samples(position, size), self._cumulative_chances)
+        return self.batcher.batch(pool[places], random_stream(seed, Stream.SAMPLE, position, ranks.rank()))
 
     def validation_batches(self) -> Sequence[dict[str, Any]]:
         return self._batches_of(self._labelled(self.subjects(VAL)))
@@ -218,7 +220,7 @@ class ScalarPipeline(Pipeline[ScalarModelBase, ScalarPlan]):
         predictor = self._predictor(source, self.cases, self.image_folder)
         outputs_NPO = predictor.outputs(self.cases.indices(about.index))
         refuse(predictor.faults)
-        return self._conclude(source, outputs_NPO, about, folder, predictor.explain)
+        return ranks.on_main(self._conclude, source, outputs_NPO, about, folder, predictor.explain)
 
     def pool(self, model: SavedModel, folders: Sequence[Path], about: pd.DataFrame, folder: Path) -> Findings:
         return self._conclude(model, pooled_outputs(folders, self.plan, list(about.index)), about, folder, None)
@@ -231,7 +233,7 @@ class ScalarPipeline(Pipeline[ScalarModelBase, ScalarPlan]):
         outputs = predict_afresh(predictor, model.recipe(self.config), folder)
         outputs_NPO = np.reshape(list(outputs.values()), (len(outputs), *predictor.shape[1:]))
         results = outcomes(self.plan, list(outputs), outputs_NPO * np.nan, outputs_NPO, self._thresholds(model))
-        return write_outputs(folder, list(results), -1), predictor.faults
+        return ranks.on_main(write_outputs, folder, list(results), -1), predictor.faults
 
     def export_graph(self, member: Member, calibration: dict[str, Any]) -> Graph:
         examples = [example_inputs(self.plan, count) for count in (3, 1)]

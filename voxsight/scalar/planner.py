@@ -150,7 +150,9 @@ def _choose_images(config: ScalarModelBase, planner: Planner, data: TrainingData
     def seconds(size: Shape, products: float) -> float:
         return (6 * products + _FLOPS_PER_VOXEL * in_channels * math.prod(size)) / (planner.device.flops * _EFFICIENCY)
 
-    allowed = planner.seconds / (_WANTED_IMAGE_PASSES * max(len(facts), _FEWEST_IMAGES_PLANNED_FOR))
+    allowed = (
+        planner.seconds * planner.device.count / (_WANTED_IMAGE_PASSES * max(len(facts), _FEWEST_IMAGES_PLANNED_FOR))
+    )
     sizes = [planner.given("image_size")] if planner.given("image_size") else _sizes(extent, spacing, is_flat)
     architecture = (
         read_architecture(config.pretrained_encoder) if config.pretrained_encoder else planner.given("encoder_config")
@@ -222,7 +224,9 @@ def _choose_schedule(
         _choose_mirroring(planner, data)
     # Large images make for small batches: a step should stay short enough for many of them.
     largest = np.clip(count / (128 if data.images else 16), 32, 128)
+    devices, subject_seconds = planner.device.count, subject_seconds / planner.device.count
     share = int(np.clip(planner.seconds / (3 * _FEWEST_STEPS) / (subject_seconds + 1e-9), 4, largest))
+    share = max(share // devices, 2) * devices
     passes = _MOST_IMAGE_PASSES if data.images else _TABLE_PASSES
     wanted_steps = max(passes * count / share, _FEWEST_STEPS)
     step_seconds = member_seconds + share * subject_seconds
@@ -230,7 +234,7 @@ def _choose_schedule(
     if config.has_custom_network or config.pretrained_encoder:
         members = 1
     if config.train_batch_size:
-        members = min(members, max(config.train_batch_size // 16, 1))
+        members = min(members, max(config.train_batch_size // max(16, 2 * devices), 1))
     members = planner.choose("ensemble_size", members, "as many networks as there is time to train fully")
     batch = planner.choose("train_batch_size", members * share, f"{share} subjects for each network")
     batch *= config.accumulate_grad_batches

@@ -15,6 +15,8 @@ from torch import nn
 from voxsight.data.workers import one_ahead
 from voxsight.errors import Fault, FileError
 from voxsight.imaging.geometry import Volume
+from voxsight.parallel import ranks
+from voxsight.parallel.data_parallel import gathered
 from voxsight.parallel.devices import choose_device
 from voxsight.scalar.batches import Batcher
 from voxsight.scalar.config import ScalarModelBase
@@ -37,7 +39,7 @@ Chunk = tuple[np.ndarray, dict[Files, list[Volume]]]
 def logits_of(config: ScalarModelBase, network: nn.Module, sample: dict[str, Any]) -> torch.Tensor:
     """(B, P, O), in float32."""
     steps = config.pipeline.steps_type(config, TrainValidateParameters(model=network, in_training_mode=False))
-    logits = steps.logits_for(get_scalar_model_inputs_and_labels(config, network, sample))
+    logits = gathered(steps.logits_for(get_scalar_model_inputs_and_labels(config, network, sample)))
     return logits.float().reshape(len(logits), -1, logits.shape[-1])
 
 
@@ -64,11 +66,14 @@ class Predictor:
     def outputs(self, indices: np.ndarray) -> np.ndarray:
         """(N, P, O). NaN at a position without a visit, and for a subject with a bad file, which adds to `faults`."""
         outputs_NPO = np.full(self.shape, np.nan)
-        for chunk, volumes in one_ahead(self._read, self._chunks(indices)):
+        known_faults = len(self.faults)
+        for chunk, volumes in one_ahead(self._read, ranks.share(list(self._chunks(indices)))):
             if len(chunk):
                 outputs_NPO[chunk] = np.mean(
                     [self._member_outputs(n, chunk, volumes) for n in range(len(self.members))], 0
                 )
+        outputs, faults = zip(*ranks.gather((outputs_NPO, self.faults[known_faults:])), strict=True)
+        outputs_NPO, self.faults[known_faults:] = np.fmax.reduce(outputs), [fault for own in faults for fault in own]
         outputs_NPO[self.cases.target_visits_NP < 0] = np.nan
         return outputs_NPO[indices]
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from voxsight.errors import TrainingError
+from voxsight.parallel.data_parallel import Output, detached, on_each_device
 from voxsight.parallel.placement import device_of
 from voxsight.scalar.config import ScalarModelBase
 from voxsight.scalar.inference import posteriors
@@ -32,26 +33,26 @@ class ModelTrainingStepsForScalarModel(ModelTrainingStepsBase[ScalarModelBase]):
         value = self.backward(loss, batch_index, len(batch.subject_ids))
         if np.isfinite(value):
             self.update_metrics(batch.subject_ids, outputs, batch.labels)
-        return ModelForwardAndBackwardsOutputs(value, logits.detach(), batch.labels)
+        return ModelForwardAndBackwardsOutputs(value, detached(logits), batch.labels)
 
     def get_logits_and_posteriors(
         self, *model_inputs: Any, use_mean_teacher_model: bool = False
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    ) -> tuple[Output, torch.Tensor]:
         teacher = self.train_val_params.mean_teacher_model if use_mean_teacher_model else None
         logits = (teacher or self.model)(*model_inputs)
-        return logits, posteriors(self.model_config.plan, logits.detach())
+        return logits, posteriors(self.model_config.plan, detached(logits))
 
     def get_label_tensor(self, labels: torch.Tensor) -> torch.Tensor:
         return labels.to(device_of(self.model), torch.float32)
 
-    def compute_loss(self, model_output: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        logits_NO, labels_NO = model_output.flatten(0, -2), self.get_label_tensor(labels).flatten(0, -2)
+    def loss_on_one_device(self, model_output: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        logits_NO, labels_NO = model_output.flatten(0, -2), labels.to(model_output.device, torch.float32).flatten(0, -2)
         if self.model_config.has_custom_loss:
             known_N = ~labels_NO.isnan().all(1)
             if not known_N.any():
                 return logits_NO.float().sum() * 0
             logits_NO, labels_NO = logits_NO[known_N], labels_NO[known_N]
-        return super().compute_loss(logits_NO, labels_NO)
+        return super().loss_on_one_device(logits_NO, labels_NO)
 
     def update_metrics(self, subject_ids: Sequence[str], model_output: torch.Tensor, labels: torch.Tensor) -> None:
         shape = len(subject_ids), -1, labels.shape[-1]
@@ -69,22 +70,22 @@ class ModelTrainingStepsForScalarModel(ModelTrainingStepsBase[ScalarModelBase]):
             metrics |= {f"{name}/{output}": value for name in scores for output, value in scores[name].items()}
         return metrics
 
-    def logits_for(self, batch: ScalarModelInputsAndLabels) -> torch.Tensor:
+    def logits_for(self, batch: ScalarModelInputsAndLabels) -> Output:
         """The network's answers, in the shape of the labels."""
-        logits = self.model(*batch.model_inputs)
-        return self._shaped(logits, batch.labels.shape)
+        return on_each_device(self._shaped, self.model(*batch.model_inputs), batch.labels)
 
     def _compute_model_output_and_loss(
         self, model_inputs_and_labels: ScalarModelInputsAndLabels
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    ) -> tuple[Output, torch.Tensor, torch.Tensor]:
         """Logits, posteriors and the loss."""
         with torch.set_grad_enabled(self.in_training_mode):
             logits = self.logits_for(model_inputs_and_labels)
             loss = self.compute_loss(logits, model_inputs_and_labels.labels)
-        return logits, posteriors(self.model_config.plan, logits.detach()), loss
+        return logits, posteriors(self.model_config.plan, detached(logits)), loss
 
     @staticmethod
-    def _shaped(logits: Any, shape: Sequence[int]) -> torch.Tensor:
+    def _shaped(logits: Any, like: torch.Tensor) -> torch.Tensor:
+        shape = like.shape
         if not isinstance(logits, torch.Tensor) or logits.squeeze().shape != tuple(n for n in shape if n != 1):
             got = tuple(logits.shape) if isinstance(logits, torch.Tensor) else type(logits).__name__
             raise TrainingError(

@@ -185,6 +185,9 @@ class SegmentationModelBase(DicomSettings, MaskSettings, ModelConfigBase):
         if repeated := sorted({name for name in names if names.count(name) > 1}):
             raise SettingsError(f"image_channels and ground_truth_ids name {', '.join(repeated)} twice.")
 
+    def example_input_shape(self) -> tuple[int, ...]:
+        return self.plan.train_batch_size, self.number_of_image_channels, *self.plan.crop_size
+
     @property
     def plan(self) -> "SegmentationPlan":
         return super().plan  # type: ignore[return-value]

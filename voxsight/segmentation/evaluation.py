@@ -16,6 +16,7 @@ from voxsight.errors import Fault, FileError, refuse
 from voxsight.files import folder_name
 from voxsight.imaging.formats import image_stem, list_images
 from voxsight.imaging.paths import spelling_key
+from voxsight.parallel import ranks
 from voxsight.reports.breakdown import write_breakdown
 from voxsight.reports.page import Findings, Section
 from voxsight.segmentation import metrics, report
@@ -41,11 +42,11 @@ class Evaluation:
 
     def of_model(self, writer: ResultWriter) -> Findings:
         tally_2L, labels = np.zeros((2, _CONFIDENCE_LEVELS), int), writer.segmenter.plan.labels
-        flagged = {}
+        flagged, subjects = {}, ranks.share(list(self.about.index))
 
         def computed() -> Iterator[tuple[str, Result, Annotation]]:
-            loaded = one_ahead(partial(load_subject, self.catalogue), self.about.index)
-            for subject, (scan, truth) in zip(self.about.index, loaded, strict=True):
+            loaded = one_ahead(partial(load_subject, self.catalogue), subjects)
+            for subject, (scan, truth) in zip(subjects, loaded, strict=True):
                 yield subject, writer.compute(scan), truth
 
         def finish(job: tuple[str, Result, Annotation]) -> list[dict[str, object]]:
@@ -60,12 +61,15 @@ class Evaluation:
             tally_2L[:] += np.bincount(cells, minlength=tally_2L.size).reshape(tally_2L.shape)
             return self._score(subject, result.scan, labels.annotation(predicted_ZYX), truth)
 
-        scores = pd.DataFrame([row for rows in one_ahead(finish, computed()) for row in rows])
+        own_rows = [row for rows in one_ahead(finish, computed()) for row in rows]
+        rows, tallies, flags = zip(*ranks.gather((own_rows, tally_2L, flagged)), strict=True)
+        scores, tally_2L = pd.DataFrame([row for own in rows for row in own]), sum(tallies[1:], tallies[0])
+        flagged = dict(sorted(item for own in flags for item in own.items()))
         extras = [report.calibration_section(tally_2L)] if self.config.generate_report and tally_2L.any() else []
         if flagged:
             table = pd.DataFrame(flagged.items(), columns=["Subject", "Difference"])
             extras.append(Section("Scans unlike the training data", table=table))
-        return self._conclude(scores, lambda subject: self.folder, labels, extras)
+        return ranks.on_main(self._conclude, scores, lambda subject: self.folder, labels, extras)
 
     def of_label_maps(self, predictions: Path) -> Findings:
         def score(subject: str) -> list[dict[str, object]] | Fault:
@@ -78,10 +82,11 @@ class Evaluation:
         fix = "Save it as SUBJECT.nii.gz or SUBJECT/segmentation.nii.gz. Leaving a subject out would flatter the mean."
         missing = [name for name in self.about.index if not self._find(predictions, name)]
         refuse(Fault(name, predictions, "It has no prediction.", fix) for name in missing)
-        results = list(map_in_threads(score, self.about.index))
+        own_results = list(map_in_threads(score, ranks.share(list(self.about.index))))
+        results = [result for own in ranks.gather(own_results) for result in own]
         refuse(result for result in results if isinstance(result, Fault))
         scores = pd.DataFrame([row for rows in results if isinstance(rows, list) for row in rows])
-        return self._conclude(scores, lambda subject: predictions, self.catalogue.labels)
+        return ranks.on_main(self._conclude, scores, lambda subject: predictions, self.catalogue.labels)
 
     def of_folds(self, folders: Sequence[Path]) -> Findings:
         tables = [metrics.read_scores(folder) for folder in folders]
@@ -119,7 +124,9 @@ class Evaluation:
         self, scores: pd.DataFrame, folder_of: Callable[[str], Path], written_as: Labels, extras: Sequence[Section] = ()
     ) -> Findings:
         names = list(self.catalogue.labels.structures)
-        scores = scores.sort_values("Structure", key=lambda column: column.map(names.index), kind="stable")
+        scores = scores.sort_values("Patient").sort_values(
+            "Structure", key=lambda column: column.map(names.index), kind="stable"
+        )
 
         def summarise(about: pd.DataFrame) -> pd.DataFrame:
             summary = metrics.aggregate(scores[scores["Patient"].isin(about.index)], about[GROUP])

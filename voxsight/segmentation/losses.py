@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from voxsight.errors import TrainingError
+from voxsight.parallel import ranks
 from voxsight.segmentation.config import MixtureLossComponent, SegmentationLoss, SegmentationModelBase
 from voxsight.segmentation.labels import Labels
 
@@ -32,36 +33,32 @@ class MixtureLoss:
         classes_B1V = classes_BZYX.flatten(1)[:, None]
         counted_B1V = (classes_B1V < class_count).float()
         target_BKV = (classes_B1V == torch.arange(class_count, device=classes_B1V.device)[:, None]).float()
-        voxels_K = target_BKV.sum((0, 2))
         smooth_BKV = target_BKV
         if self.label_smoothing:
             smooth_BKV = target_BKV.lerp((counted_B1V - target_BKV) / (class_count - 1), self.label_smoothing)
-        total = log_p_BKV.new_zeros(())
+        total, samples = log_p_BKV.new_zeros(()), len(logits_BKZYX)
         for weight, loss_type, power in self.components:
-            weight_K = voxels_K.clamp_min(1) ** -power
             if loss_type is SegmentationLoss.SoftDice:
-                part = self._dice(log_p_BKV.exp(), target_BKV, counted_B1V, power)
+                p_BSV, target_BSV = map(self._of_structures, (log_p_BKV.exp(), target_BKV))
+                sums = [one.sum((0, 2)) for one in (p_BSV * target_BSV, p_BSV * counted_B1V, target_BSV)]
+                # Over the whole batch, so that a patch without the structure is not a perfect or a worthless score.
+                overlap_S, predicted_S, true_S = ranks.pooled(torch.stack(sums), samples)
+                dice_S, weight_S = (2 * overlap_S + 1) / (predicted_S + true_S + 1), true_S.clamp_min(1) ** -power
+                part = 1 - (dice_S * weight_S).sum() / weight_S.sum()
             else:
                 surprise_BKV = log_p_BKV * smooth_BKV
                 if loss_type is SegmentationLoss.Focal:
                     surprise_BKV = surprise_BKV * (1 - log_p_BKV.exp()).clamp_min(1e-7) ** self.focal_gamma
-                part = -(surprise_BKV.sum((0, 2)) * weight_K).sum() / (voxels_K * weight_K).sum().clamp_min(1e-12)
+                surprise_K, voxels_K = ranks.pooled(
+                    torch.stack([surprise_BKV.sum((0, 2)), target_BKV.sum((0, 2))]), samples
+                )
+                weight_K = voxels_K.clamp_min(1) ** -power
+                part = -(surprise_K * weight_K).sum() / (voxels_K * weight_K).sum().clamp_min(1e-12)
             total = total + weight * part
         return total / sum(component.weight for component in self.components)
 
-    def _dice(
-        self, p_BKV: torch.Tensor, target_BKV: torch.Tensor, counted_B1V: torch.Tensor, power: float
-    ) -> torch.Tensor:
-        p_BSV, target_BSV = (
-            values[:, 1:] if self.members_SK is None else values.new_tensor(self.members_SK) @ values
-            for values in (p_BKV, target_BKV)
-        )
-        overlap_S, predicted_S, true_S = (
-            one.sum((0, 2)) for one in (p_BSV * target_BSV, p_BSV * counted_B1V, target_BSV)
-        )
-        # Over the whole batch, so that a patch without the structure is not a perfect or a worthless score.
-        dice_S, weight_S = (2 * overlap_S + 1) / (predicted_S + true_S + 1), true_S.clamp_min(1) ** -power
-        return 1 - (dice_S * weight_S).sum() / weight_S.sum()
+    def _of_structures(self, values_BKV: torch.Tensor) -> torch.Tensor:
+        return values_BKV[:, 1:] if self.members_SK is None else values_BKV.new_tensor(self.members_SK) @ values_BKV
 
 
 def merge_classes(logits_BKZYX: torch.Tensor, stand_ins_BK: torch.Tensor) -> torch.Tensor:

@@ -3,11 +3,11 @@
 import itertools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -20,8 +20,9 @@ from voxsight.data.splits import TRAIN, VAL
 from voxsight.data.workers import map_in_threads, one_ahead
 from voxsight.errors import Fault, UserError
 from voxsight.imaging.resizing import resize_nearest
+from voxsight.parallel import ranks
 from voxsight.parallel.devices import choose_device
-from voxsight.parallel.placement import ModelAndInfo, device_of, update_model_for_multiple_gpus
+from voxsight.parallel.placement import device_of, place_for_training
 from voxsight.reports.page import Findings
 from voxsight.segmentation import overview
 from voxsight.segmentation.calibration import choose_post_processing
@@ -43,7 +44,7 @@ from voxsight.segmentation.sampling import draw_patch
 from voxsight.segmentation.sizing import Size
 from voxsight.segmentation.subjects import load_subject
 from voxsight.segmentation.survey import SubjectFacts, survey_subject
-from voxsight.training.batches import LazyBatches, Stream, drawn_indices, random_stream
+from voxsight.training.batches import LazyBatches, Stream, drawn_indices, own_samples, random_stream
 from voxsight.training.export import Graph
 from voxsight.training.inputs import Inputs
 from voxsight.training.model_folder import Member, SavedModel
@@ -53,12 +54,15 @@ from voxsight.training.planning import Planner
 if TYPE_CHECKING:
     from voxsight.segmentation.evaluation import Evaluation
 
+Result = TypeVar("Result")
+
 # Post-processing is chosen at full resolution, on no more subjects than this many voxels allow.
 _CALIBRATION_VOXELS, _CALIBRATION_SUBJECTS = 2e8, 10
 
 
 class SegmentationPipeline(Pipeline[SegmentationModelBase, SegmentationPlan]):
     plan_type = SegmentationPlan
+    divides_work = True
 
     @cached_property
     def catalogue(self) -> Catalogue:
@@ -72,9 +76,9 @@ class SegmentationPipeline(Pipeline[SegmentationModelBase, SegmentationPlan]):
 
     def check_dataset(self) -> CheckedDataset:
         catalogue = self.catalogue
-        surveys = map_in_threads(partial(survey_subject, catalogue, self.cache), catalogue.subjects)
+        surveys = _for_each(partial(survey_subject, catalogue, self.cache), list(catalogue.subjects))
         self.facts, self._surveys, faults = dict[str, SubjectFacts](), dict[str, CacheEntry](), list[Fault]()
-        for subject, result in zip(catalogue.subjects, surveys, strict=True):
+        for subject, result in surveys.items():
             if isinstance(result, list):
                 faults += result
             else:
@@ -109,7 +113,7 @@ class SegmentationPipeline(Pipeline[SegmentationModelBase, SegmentationPlan]):
 
     def training_batch(self, position: int) -> dict[str, Any]:
         seed, size, pool = self.config.seed, self.plan.train_batch_size, self.subjects(TRAIN)
-        numbers = range(position * size, (position + 1) * size)
+        numbers = own_samples(position, size)
         subjects = [pool[index] for index in drawn_indices(seed, len(pool), numbers, self._cumulative_chances)]
         device = choose_device(self.config)
         patches = [
@@ -200,7 +204,8 @@ class SegmentationPipeline(Pipeline[SegmentationModelBase, SegmentationPlan]):
     def _time_step(self, size: Size, batch: int, classes: int) -> float:
         """Seconds for the network and the loss of one step, tried on noise."""
         channels = len(self.catalogue.channel_indices)
-        model = update_model_for_multiple_gpus(ModelAndInfo(UNet(channels, classes, size.levels)), self.config).model
+        settings = self.config.placement().model_copy(update={"num_processes": 1})
+        model = place_for_training(UNet(channels, classes, size.levels), settings).model
         image = torch.randn(batch, channels, *size.patch, device=device_of(model))
         loss, labels, seconds = create_loss(self.config), (image[:, 0] > 1).long(), []
         for _ in range(3):
@@ -241,8 +246,7 @@ class SegmentationPipeline(Pipeline[SegmentationModelBase, SegmentationPlan]):
             key = "segmentation", self.facts[subject].fingerprint, recipe
             return self.cache.get(key, lambda: training_arrays(*load_subject(self.catalogue, subject), plan))
 
-        subjects = self.subjects(TRAIN) + self._validation_subjects
-        return dict(zip(subjects, map_in_threads(entry, subjects), strict=True))
+        return _for_each(entry, self.subjects(TRAIN) + self._validation_subjects)
 
     def _whole_subject(self, subject: str) -> dict[str, Any]:
         entry = self._entries[subject]
@@ -258,6 +262,12 @@ class SegmentationPipeline(Pipeline[SegmentationModelBase, SegmentationPlan]):
     def _cumulative_chances(self) -> np.ndarray | None:
         chances = self.source_chances(self.subjects(TRAIN))
         return None if chances is None else chances.cumsum()
+
+
+def _for_each(job: Callable[[str], Result], subjects: Sequence[str]) -> dict[str, Result]:
+    order = ranks.own_first(subjects)
+    results = dict(zip(order, map_in_threads(job, order), strict=True))
+    return {subject: results[subject] for subject in subjects}
 
 
 class PhantomPipeline(SegmentationPipeline):

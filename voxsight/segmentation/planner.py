@@ -55,8 +55,8 @@ def plan_segmentation(
     _choose_normalisation(config, planner, catalogue, train)
     size = _choose_size(config, planner, labels, train)
     # Many cores or a 16-bit type speed up a bare convolution far more than a whole step, so the plan is tried out.
-    if time_step and planner.device.is_measured:
-        batch = config.train_batch_size or 2
+    if time_step and planner.device.is_measured and not (config.use_model_parallel or config.devices):
+        batch = _least_batch(config, planner)
         reached = batch * size.patch_flops / _EFFICIENCY / time_step(size, batch, labels.class_count)
         if reached < planner.device.flops / _TOLERATED_SLOWDOWN:
             planner.use_device(replace(planner.device, flops=reached))
@@ -109,6 +109,11 @@ def _choose_normalisation(
         planner.choose("normalisation", methods, "")
 
 
+def _least_batch(config: SegmentationModelBase, planner: Planner) -> int:
+    """On each device. Size is planned for one device, and more of them take more patches."""
+    return math.ceil(config.train_batch_size / planner.device.count) if config.train_batch_size else 2
+
+
 def _compute(planner: Planner) -> float:
     return planner.seconds * planner.device.flops * _EFFICIENCY
 
@@ -138,7 +143,7 @@ def _choose_size(
         thinnest_mm=float(min(thicknesses)),
         channels=len(train[0].lowest_values),
         classes=labels.class_count,
-        batch=config.train_batch_size or 2,
+        batch=_least_batch(config, planner),
         fixed_spacing=planner.given("working_spacing"),
         fixed_patch=config.crop_size,
         fixed_widths=config.feature_channels,
@@ -179,14 +184,15 @@ def _choose_schedule(
         return max(len(window_starts(working_shape(subject), size.patch, VALIDATION_OVERLAP)), 2) * size.patch_flops / 3
 
     affordable = min(_step_flops(planner) / size.patch_flops, 0.6 * planner.device.memory_bytes / size.patch_bytes, 16)
-    batch = planner.choose("train_batch_size", max(int(affordable), 2), "as many patches as a step affords")
+    devices = planner.device.count
+    batch = planner.choose("train_batch_size", max(int(affordable), 2) * devices, "as many patches as a step affords")
     patches = batch * config.accumulate_grad_batches
-    step_seconds = _STEP_SECONDS + patches * size.patch_flops / (planner.device.flops * _EFFICIENCY)
+    step_seconds = _STEP_SECONDS + patches / devices * size.patch_flops / (planner.device.flops * _EFFICIENCY)
     steps = max(round(planner.seconds / step_seconds), 1)
     if not config.max_time:
         voxels = sum(max(math.prod(working_shape(subject)), math.prod(size.patch)) for subject in train)
         steps = min(steps, max(round(_MOST_VIEWS_OF_A_VOXEL * voxels / (patches * math.prod(size.patch))), 500))
-    allowed_flops = _VALIDATION_SHARE * _compute(planner)
+    allowed_flops = _VALIDATION_SHARE * _compute(planner) * devices
     costs = np.cumsum([validation_flops(subject) for subject in val])
     count = min(max(int((costs * _FEWEST_EPOCHS <= 2 * allowed_flops).sum()), 2), len(val))
     reason = "the whole validation split" if count == len(val) else "more would take too much of the time"

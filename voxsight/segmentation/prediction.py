@@ -15,6 +15,7 @@ from voxsight.errors import Fault, FileError
 from voxsight.files import digest, folder_name, read_json, write_json
 from voxsight.imaging.formats import image_file_digest
 from voxsight.imaging.nifti import write_nifti
+from voxsight.parallel import ranks
 from voxsight.segmentation.catalogue import SubjectFiles
 from voxsight.segmentation.config import PhotometricNormalizationMethod as Method
 from voxsight.segmentation.config import SegmentationModelBase
@@ -128,7 +129,7 @@ def predict_scans(
     writer: ResultWriter, scans: Mapping[str, SubjectFiles], recipe: object, faults: list[Fault]
 ) -> pd.DataFrame:
     """`recipe` is all that a result depends on besides its files. A bad file adds to `faults`."""
-    plan, summaries = writer.segmenter.plan, {}
+    plan, summaries, bad_files = writer.segmenter.plan, {}, []
 
     def read(subject: str) -> tuple[str, Scan, str] | None:
         try:
@@ -141,14 +142,18 @@ def predict_scans(
                 writer.dicom.check(scans[subject].images[0])
             return subject, load_scan(scans[subject], plan.stored_channels, plan.image_channels), key
         except FileError as error:
-            faults.append(Fault.from_error(subject, error))
+            bad_files.append(Fault.from_error(subject, error))
             return None
 
-    results = ((subject, writer.compute(scan), key) for subject, scan, key in filter(None, one_ahead(read, scans)))
+    scanned = filter(None, one_ahead(read, ranks.share(list(scans))))
+    results = ((subject, writer.compute(scan), key) for subject, scan, key in scanned)
     for summary in one_ahead(lambda job: writer.write(*job), results):
         summaries[summary[SUBJECT]] = summary
-        confidence = "nothing found" if summary["confidence"] is None else f"confidence {summary['confidence']:.3f}"
-        say(f"{summary[SUBJECT]}: {confidence}" + "".join(f"; UNUSUAL {flag}" for flag in summary["flags"]))
+        _announce(summary)
+    for others, own_faults in ranks.gather((summaries, bad_files)):
+        faults += own_faults
+        for subject in others.keys() - summaries.keys():
+            _announce(summaries.setdefault(subject, others[subject]))
     rows = [
         [done[SUBJECT], done["confidence"], "; ".join(done["flags"]), *done["volumes_ml"].values()]
         for done in filter(None, map(summaries.get, scans))
@@ -156,5 +161,10 @@ def predict_scans(
     table = pd.DataFrame(
         rows, columns=[SUBJECT, "confidence", "flags", *(f"{name}_ml" for name in plan.labels.structures)]
     )
-    write_table(writer.folder / "predictions.csv", table)
+    ranks.on_main(write_table, writer.folder / "predictions.csv", table)
     return table
+
+
+def _announce(summary: Mapping[str, Any]) -> None:
+    confidence = "nothing found" if summary["confidence"] is None else f"confidence {summary['confidence']:.3f}"
+    say(f"{summary[SUBJECT]}: {confidence}" + "".join(f"; UNUSUAL {flag}" for flag in summary["flags"]))

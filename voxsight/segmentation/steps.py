@@ -7,6 +7,7 @@ import pandas as pd
 import torch
 
 from voxsight.errors import TrainingError
+from voxsight.parallel.data_parallel import gathered, on_each_device
 from voxsight.parallel.placement import device_of
 from voxsight.segmentation.config import SegmentationModelBase
 from voxsight.segmentation.losses import merge_classes
@@ -27,25 +28,22 @@ class ModelTrainingStepsForSegmentation(ModelTrainingStepsBase[SegmentationModel
         if self.in_training_mode:
             logits = model(image)
         else:
-            logits = blended_logits(model, image[0], plan.crop_size, VALIDATION_OVERLAP)[None]
-        if not isinstance(logits, torch.Tensor) or logits.shape[1] != plan.labels.class_count:
-            raise TrainingError(
-                f"The network must return one tensor with {plan.labels.class_count} channels: the background and "
-                "each class. Use self.number_of_classes in create_model."
-            )
-        logits = judged = logits.contiguous()
+            logits = blended_logits(lambda part: gathered(model(part)), image[0], plan.crop_size, VALIDATION_OVERLAP)[
+                None
+            ]
+        logits = judged = on_each_device(self._checked, logits)
         annotated_BS = np.array(sample.get("annotated", [[True] * len(plan.ground_truth_ids)] * len(image)))
         if not annotated_BS.all():
             stand_ins = [
                 plan.labels.stand_ins(np.compress(row, plan.ground_truth_ids).tolist()) for row in annotated_BS
             ]
-            judged = merge_classes(logits, torch.tensor(np.array(stand_ins, int), device=logits.device))
+            judged = on_each_device(merge_classes, logits, torch.tensor(np.array(stand_ins, int), device=image.device))
         loss = self.backward(self.compute_loss(judged, classes), batch_index, len(image))
-        predicted = logits.detach().max(1).indices
+        predicted = gathered(on_each_device(lambda part: part.detach().max(1).indices, logits))
         self._record_overlap(predicted, classes, annotated_BS)
         if batch_index == 0 and not self.in_training_mode:
             self._log_overlay(image[0, 0], classes[0], predicted[0])
-        return ModelForwardAndBackwardsOutputs(loss, logits.detach(), predicted)
+        return ModelForwardAndBackwardsOutputs(loss, on_each_device(torch.Tensor.detach, logits), predicted)
 
     def compute_epoch_metrics(self) -> MetricsDict:
         """Training pools all patches. Validation averages subjects, leaving out a structure absent on both sides."""
@@ -59,6 +57,14 @@ class ModelTrainingStepsForSegmentation(ModelTrainingStepsBase[SegmentationModel
             **{f"Dice/{name}": float(dice) for name, dice in zip(names, dice_S, strict=True)},
             **{f"VoxelCount/{name}": int(count) for name, count in zip(names, truth.sum(0), strict=True)},
         }
+
+    def _checked(self, logits: Any) -> torch.Tensor:
+        if not isinstance(logits, torch.Tensor) or logits.shape[1] != self.model_config.number_of_classes:
+            raise TrainingError(
+                f"The network must return one tensor with {self.model_config.number_of_classes} channels: the "
+                "background and each class. Use self.number_of_classes in create_model."
+            )
+        return logits.contiguous()
 
     def _record_overlap(self, predicted: torch.Tensor, classes: torch.Tensor, annotated_BS: np.ndarray) -> None:
         members_SK = self.model_config.plan.labels.members_SK.astype(int)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from voxsight.parallel import ranks
 from voxsight.scalar.items import ScalarItem
 from voxsight.scalar.networks import (
     EMBEDDING_SCALE,
@@ -76,10 +77,14 @@ class SequenceNetwork(nn.Module):
             # ONNX cannot skip the visits without an image. Their values are marked as not measured anyway.
             encoded_NF = self.image_features(self.encoder(images_BTCZYX.flatten(0, 1)) * EMBEDDING_SCALE)
             image_BTF = encoded_NF.view_as(image_BTF)
-        elif has_image_BT.any():
-            image_BTF[has_image_BT] = self.image_features(
-                self.encoder(images_BTCZYX[has_image_BT]) * EMBEDDING_SCALE
-            ).float()
+        else:
+            encoded_BT = has_image_BT.clone()
+            # Every rank must run the encoder, whose statistics they pool, even one whose visits have no image.
+            encoded_BT[0, 0] |= self.training and ranks.world_size() > 1 and not has_image_BT.any()
+            if encoded_BT.any():
+                image_BTF[encoded_BT] = self.image_features(
+                    self.encoder(images_BTCZYX[encoded_BT]) * EMBEDDING_SCALE
+                ).float()
         return torch.cat([values_BTF, image_BTF], -1), torch.cat(
             [seen_BTF, has_image_BT[..., None].expand_as(image_BTF)], -1
         )

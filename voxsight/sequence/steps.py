@@ -2,6 +2,7 @@
 
 import torch
 
+from voxsight.parallel.data_parallel import Output, on_each_device
 from voxsight.parallel.placement import unwrap
 from voxsight.scalar.inference import fit_temperature
 from voxsight.scalar.items import ScalarModelInputsAndLabels
@@ -10,24 +11,24 @@ from voxsight.sequence.networks import at_visits
 
 
 class ModelTrainingStepsForSequenceModel(ModelTrainingStepsForScalarModel):
-    def logits_for(self, batch: ScalarModelInputsAndLabels) -> torch.Tensor:
+    def logits_for(self, batch: ScalarModelInputsAndLabels) -> Output:
         """A network with `get_input_tensors` answers for the target positions; any other, for every visit."""
         item = batch.data_item
         assert item.target_visits is not None
         if hasattr(unwrap(self.model), "get_input_tensors"):
             logits_BPO = super().logits_for(batch)
         else:
-            every_visit = (*item.missing_markers.shape[:2], batch.labels.shape[-1])
-            logits_BTO = self._shaped(self.model(*batch.model_inputs), every_visit)
-            logits_BPO = at_visits(logits_BTO, item.target_visits.clamp_min(0))
-        return logits_BPO * (item.target_visits >= 0)[..., None]
+            every_visit = batch.labels[:, :1].expand(-1, item.missing_markers.shape[1], -1)
+            logits_BTO = on_each_device(self._shaped, self.model(*batch.model_inputs), every_visit)
+            logits_BPO = on_each_device(at_visits, logits_BTO, item.target_visits.clamp_min(0))
+        return on_each_device(torch.mul, logits_BPO, (item.target_visits >= 0)[..., None])
 
     def learn_temperature_scale_parameter(self, logits: torch.Tensor, labels: torch.Tensor) -> float:
         return fit_temperature(logits.detach().cpu().reshape(-1, 1), labels.cpu().reshape(-1, 1))
 
     def _compute_model_output_and_loss(
         self, model_inputs_and_labels: ScalarModelInputsAndLabels
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    ) -> tuple[Output, torch.Tensor, torch.Tensor]:
         logits, posteriors, loss = super()._compute_model_output_and_loss(model_inputs_and_labels)
         visits_BP = model_inputs_and_labels.data_item.target_visits
         assert visits_BP is not None

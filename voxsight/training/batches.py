@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from voxsight.parallel import ranks
+
 _CHANCE_LEVELS = 2**21
 
 
@@ -22,13 +24,13 @@ class Stream(IntEnum):
     VALIDATION = 4
 
 
-def random_stream(seed: int, stream: Stream, position: int) -> np.random.Generator:
-    return np.random.default_rng([seed, stream, position])
+def random_stream(seed: int, stream: Stream, position: int, rank: int = 0) -> np.random.Generator:
+    return np.random.default_rng([seed, stream, position, rank])
 
 
-def seed_globals(seed: int, stream: Stream, position: int = 0) -> None:
+def seed_globals(seed: int, stream: Stream, position: int = 0, rank: int = 0) -> None:
     """Seed the generators that dropout and users' code draw from. Nothing random carries over from before."""
-    value = int(random_stream(seed, stream, position).integers(2**32))
+    value = int(random_stream(seed, stream, position, rank).integers(2**32))
     random.seed(value)
     np.random.seed(value)
     # torch.manual_seed would cost a millisecond a step in bookkeeping for devices that are not in use.
@@ -42,7 +44,7 @@ def shuffled_index(seed: int, count: int, position: int) -> int:
     return int(_permutation(seed, count, position // count)[position % count])
 
 
-def drawn_indices(seed: int, count: int, positions: range, cumulative_chances: np.ndarray | None) -> list[int]:
+def drawn_indices(seed: int, count: int, positions: Sequence[int], cumulative_chances: np.ndarray | None) -> list[int]:
     """By shuffled passes, or else each by its chance. Either way an index depends on its position alone."""
     if cumulative_chances is None:
         return [shuffled_index(seed, count, position) for position in positions]
@@ -55,6 +57,11 @@ def drawn_indices(seed: int, count: int, positions: range, cumulative_chances: n
 @lru_cache(maxsize=4)
 def _permutation(seed: int, count: int, number: int) -> np.ndarray:
     return random_stream(seed, Stream.ORDER, number).permutation(count)
+
+
+def own_samples(position: int, batch_size: int) -> Sequence[int]:
+    """This rank's samples of a batch, numbered through the whole run."""
+    return ranks.share(range(position * batch_size, (position + 1) * batch_size))
 
 
 class LazyBatches(Sequence[Any]):

@@ -11,6 +11,7 @@ from voxsight.data.sources import SOURCE
 from voxsight.data.splits import GROUP, TRAIN, VAL
 from voxsight.data.tables import SUBJECT, name_some, read_table, write_table
 from voxsight.errors import UserError, did_you_mean
+from voxsight.parallel.ranks import on_main
 from voxsight.reports.breakdown import SEEN_IN, SUBJECTS_FILE
 from voxsight.reports.page import Findings
 from voxsight.terminal import warn
@@ -44,8 +45,8 @@ def evaluate_subjects(
             min(filter(None, map(split_of.get, _keys(pipeline, one))), default="unseen") for one in subjects
         ]
         met = list(about.index[about[SEEN_IN] != "unseen"])
-    findings = pipeline.score(source, about, folder)
-    write_table(folder / SUBJECTS_FILE, about.reset_index())
+    findings = pipeline.on_ranks(pipeline.score, source, about, folder)
+    on_main(write_table, folder / SUBJECTS_FILE, about.reset_index())
     if not met:
         return findings
     warning = (

@@ -8,6 +8,7 @@ import torch
 
 from voxsight.data.modes import ModelExecutionMode
 from voxsight.errors import TrainingError
+from voxsight.parallel import ranks
 from voxsight.terminal import warn
 from voxsight.training.batches import Stream, seed_globals
 from voxsight.training.callbacks import Callback
@@ -66,6 +67,11 @@ class Trainer:
         self.steps = self._steps_for(self._batches, in_training_mode=True)
 
     @property
+    def is_main(self) -> bool:
+        """Callbacks run on every rank. One that writes files should do so only where this is true."""
+        return ranks.is_main()
+
+    @property
     def is_between_steps(self) -> bool:
         """Whether no gradients are waiting to be applied."""
         return self.state.batch % self.config.accumulate_grad_batches == 0
@@ -84,6 +90,7 @@ class Trainer:
             self._emit("on_epoch_start")
         while state.batch < len(self._batches) and not (state.batch and self.is_between_steps and self.budget.is_spent):
             self._train_batch()
+        self.budget.agree()
         is_last = self.budget.is_spent or state.should_stop
         closing_from = state.seconds
         state.validation_due = not is_last and (state.epoch + 1) % self.config.pl_check_val_every_n_epoch != 0
@@ -92,27 +99,29 @@ class Trainer:
         self.steps.train_val_params.epoch_learning_rate = [state.learning_rate]
         self.log(TRAIN, **self.steps.get_epoch_results_and_store(state.data_seconds + state.compute_seconds))
         self.log(TRAIN, data_seconds=round(state.data_seconds, 3), compute_seconds=round(state.compute_seconds, 3))
-        self.budget.tick()
+        self.budget.agree()
         if not is_last and VAL in self.metrics:
             state.closing_seconds = state.seconds - closing_from
         state.epoch_done = True
         self._emit("on_epoch_end")
+        self.budget.agree()
 
     def _train_batch(self) -> None:
         state, budget = self.state, self.budget
         position = state.epoch * len(self._batches) + state.batch
         budget.tick()
-        seed_globals(self.config.seed, Stream.SAMPLE, position)
+        seed_globals(self.config.seed, Stream.SAMPLE, position, ranks.rank())
         sample = self._batches[state.batch]
         state.data_seconds += budget.tick()
         if self.is_between_steps:
             where = budget.epochs_done, budget.progress, state.plateaus
             state.learning_rate = apply_schedules(self.config, self.optimizer, *where)
         self._emit("on_batch_start", sample)
-        seed_globals(self.config.seed, Stream.BATCH, position)
+        seed_globals(self.config.seed, Stream.BATCH, position, ranks.rank())
         outputs = self._step(self.steps, sample, state.batch)
         state.compute_seconds += budget.tick()
         state.batch += 1
+        budget.agree()
         self._emit("on_batch_end", sample, outputs)
 
     def _validate(self) -> None:
@@ -121,7 +130,7 @@ class Trainer:
         self._emit("on_validation_start")
         steps = self._steps_for(batches, in_training_mode=False)
         data_seconds = compute_seconds = 0.0
-        for index in range(len(batches)):
+        for index in ranks.share(range(len(batches))):
             seed_globals(self.config.seed, Stream.VALIDATION, index)
             sample = batches[index]
             data_seconds += self.budget.tick()

@@ -114,7 +114,7 @@ class SavedModel:
 
     def recipe(self, config: ModelConfigBase) -> object:
         """All that a prediction depends on besides its input."""
-        settings = config.as_json(include=set(config.prediction_fields))
+        settings = config.as_json(include=set(config.prediction_fields) - DeviceSettings.model_fields.keys())
         return self.description["weights_sha256"], self.calibration, settings, choose_dtype(config), version("voxsight")
 
     def load(self, config: ModelConfigBase) -> list[Member]:

@@ -50,6 +50,8 @@ class EpochTables(Callback):
         self._write_json(trainer)
 
     def _write_json(self, trainer: Trainer) -> None:
+        if not trainer.is_main:
+            return
         epochs = [
             {split: {name: finite_or_none(value) for name, value in row.items()} for split, row in epoch.items()}
             for epoch in trainer.state.history
@@ -69,7 +71,7 @@ class TerminalProgress(Callback):
         self._shown_at = time.monotonic()
 
     def on_train_start(self, trainer: Trainer) -> None:
-        if console.is_terminal:
+        if console.is_terminal and trainer.is_main:
             self._bar.start()
 
     def on_batch_end(self, trainer: Trainer, sample: Any, outputs: ModelForwardAndBackwardsOutputs) -> None:
@@ -100,7 +102,7 @@ class TerminalProgress(Callback):
         self._stop()
 
     def _stop(self) -> None:
-        if console.is_terminal:
+        if self._bar.live.is_started:
             self._bar.stop()
 
 
@@ -113,7 +115,7 @@ class Histograms(Callback):
 
     def on_batch_start(self, trainer: Trainer, sample: Any) -> None:
         interval = trainer.config.histogram_interval
-        if interval and trainer.state.batch == 0 and trainer.state.epoch % interval == 0:
+        if interval and trainer.is_main and trainer.state.batch == 0 and trainer.state.epoch % interval == 0:
             self._hooks = [
                 module.register_forward_hook(partial(self._note_activation, name))
                 for name, module in unwrap(trainer.model).named_modules()
@@ -141,7 +143,7 @@ class Histograms(Callback):
         if isinstance(tensor, torch.Tensor) and tensor.numel():
             count = min(tensor.numel(), _MOST_HISTOGRAM_VALUES)
             spread = torch.arange(count, device=tensor.device) * tensor.numel() // count
-            values = tensor.detach().take(spread).double()
+            values = tensor.detach().take(spread).cpu().double()
             if len(finite := values[values.isfinite()]):
                 self._values[tag] = finite
 

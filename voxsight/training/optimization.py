@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from voxsight.parallel import ranks
+from voxsight.parallel.config import Strategy
 from voxsight.training.config import ModelConfigBase
 from voxsight.training.muon import Muon
 from voxsight.training.options import OptimizerType
@@ -19,18 +21,24 @@ def create_optimizer(config: ModelConfigBase, model: nn.Module) -> torch.optim.O
         {"params": [weights for weights in trainable if weights.ndim > 1], "weight_decay": plan.weight_decay},
         {"params": [weights for weights in trainable if weights.ndim <= 1], "weight_decay": 0.0},
     ]
-    adam: dict[str, Any] = {"lr": plan.l_rate, "betas": config.adam_betas, "eps": config.opt_eps}
-    match plan.optimizer_type:
-        case OptimizerType.Muon:
-            return Muon(groups, **adam)
-        case OptimizerType.AdamW:
-            return torch.optim.AdamW(groups, **adam)
-        case OptimizerType.Adam | OptimizerType.AMSGrad:
-            return torch.optim.Adam(groups, amsgrad=plan.optimizer_type is OptimizerType.AMSGrad, **adam)
-        case OptimizerType.SGD:
-            return torch.optim.SGD(groups, plan.l_rate, momentum=config.momentum)
-        case OptimizerType.RMSprop:
-            return torch.optim.RMSprop(groups, plan.l_rate, config.rms_alpha, config.opt_eps, momentum=config.momentum)
+    adam: dict[str, Any] = {"betas": config.adam_betas, "eps": config.opt_eps}
+    kinds: dict[OptimizerType, tuple[Any, dict[str, Any]]] = {
+        OptimizerType.Muon: (Muon, adam),
+        OptimizerType.AdamW: (torch.optim.AdamW, adam),
+        OptimizerType.Adam: (torch.optim.Adam, adam),
+        OptimizerType.AMSGrad: (torch.optim.Adam, adam | {"amsgrad": True}),
+        OptimizerType.SGD: (torch.optim.SGD, {"momentum": config.momentum}),
+        OptimizerType.RMSprop: (
+            torch.optim.RMSprop,
+            {"alpha": config.rms_alpha, "eps": config.opt_eps, "momentum": config.momentum},
+        ),
+    }
+    kind, options = kinds[plan.optimizer_type]
+    if config.strategy is Strategy.sharded and ranks.world_size() > 1:
+        from voxsight.parallel.sharding import ShardedOptimizer
+
+        return ShardedOptimizer(groups, kind, lr=plan.l_rate, **options)
+    return kind(groups, lr=plan.l_rate, **options)
 
 
 def update_weights(

@@ -69,6 +69,8 @@ class EvaluationSettings(Settings):
     """Run only this fold, as one job of an array. -1 runs them all."""
     breakdown_columns: list[str] | None = None
     """Columns of the table or of splits.csv by which to break the scores down. Unset: site or institutionId."""
+    inference_on_test_set: bool = True
+    """Test the model after training."""
     test_time_augmentation: bool = False
     """Average the predictions for several changed copies of each image. It takes up to eight times as long."""
 

@@ -1,11 +1,11 @@
 """What a model kind supplies to a run: files → checked subjects → plan → batches, and later a test."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
 import numpy as np
 import pandas as pd
@@ -18,6 +18,8 @@ from voxsight.data.sources import DataSource, find_sources, source_name
 from voxsight.data.splits import GROUP, GROUP_COLUMNS, DatasetSplits, FixedSplit, groups_of
 from voxsight.data.tables import SUBJECT, require_columns
 from voxsight.errors import DatasetError, Fault, UserError, refuse
+from voxsight.parallel import ranks
+from voxsight.parallel.data_parallel import batch_size, take_rows
 from voxsight.parallel.devices import DeviceProfile
 from voxsight.reports.page import Findings
 from voxsight.settings import as_paths
@@ -30,6 +32,7 @@ from voxsight.training.plan import Plan
 from voxsight.training.planning import Planner
 
 Config = TypeVar("Config", bound=ModelConfigBase)
+Result = TypeVar("Result")
 KindPlan = TypeVar("KindPlan", bound=Plan)
 
 
@@ -49,6 +52,9 @@ class CheckedDataset:
 
 class Pipeline(ABC, Generic[Config, KindPlan]):
     plan_type: type[KindPlan]
+    # Whether batches, `score` and `predict` take only each rank's share. If not, a whole batch is made and then cut,
+    # and rank 0 scores and predicts alone.
+    divides_work: ClassVar[bool] = False
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -240,11 +246,25 @@ class Pipeline(ABC, Generic[Config, KindPlan]):
             inherited = {name: getattr(source, name) for name in source.network_fields}
         self.subjects(ModelExecutionMode.TRAIN)  # Faults in the data come before anything slow.
         device = DeviceProfile.measure(config) if config.max_time else DeviceProfile.nominal(config)
-        return self.make_plan(Planner(config, device, inherited))
+        return ranks.on_main(self.make_plan, Planner(config, device, inherited))
 
     def training_epoch(self, epoch: int) -> Sequence[Any]:
         batches = self.plan.steps_per_epoch * self.config.accumulate_grad_batches
-        return LazyBatches(self.training_batch, range(epoch * batches, (epoch + 1) * batches))
+        if self.plan.train_batch_size < ranks.world_size():
+            raise UserError(
+                f"A batch of {self.plan.train_batch_size} cannot be shared by {ranks.world_size()} processes."
+            )
+        return LazyBatches(self._own_training_batch, range(epoch * batches, (epoch + 1) * batches))
+
+    def on_ranks(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        """For `score` and `predict`."""
+        return work(*arguments) if self.divides_work else ranks.on_main(work, *arguments)
+
+    def _own_training_batch(self, position: int) -> Any:
+        batch = self.training_batch(position)
+        if self.divides_work or ranks.world_size() == 1:
+            return batch
+        return take_rows(batch, slice(ranks.rank(), None, ranks.world_size()), batch_size(batch))
 
     @cached_property
     def _subjects(self) -> dict[ModelExecutionMode, list[str]]:

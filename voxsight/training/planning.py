@@ -13,7 +13,7 @@ from voxsight.training.plan import Plan
 Value = TypeVar("Value")
 PlanType = TypeVar("PlanType", bound=Plan)
 
-_DEFAULT_SECONDS = {"cpu": 600.0, "cuda": 3600.0}
+_DEFAULT_SECONDS = {"cpu": 600.0, "mps": 600.0, "cuda": 3600.0}
 _RATE_RELATIVE_TO_MUON = {OptimizerType.Muon: 1.0, OptimizerType.SGD: 3.0, OptimizerType.RMSprop: 0.03}
 
 

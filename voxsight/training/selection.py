@@ -29,7 +29,7 @@ class BestEpoch(Callback):
         is_training_metric = bool(monitor and monitor.lower().startswith("train/"))
         self.mode = ModelExecutionMode.TRAIN if is_training_metric else ModelExecutionMode.VAL
         self.metric = monitor and (monitor[len("train/") :] if is_training_metric else monitor.removeprefix("Val/"))
-        self._sign = _direction(self.metric, config.monitor_mode) if self.metric else 1
+        self.sign = _direction(self.metric, config.monitor_mode) if self.metric else 1
         self.epoch: int | None = None
         self.value = math.nan
         self.weights: dict[str, torch.Tensor] = {}
@@ -81,7 +81,7 @@ class BestEpoch(Callback):
         """Anything beats an undefined reference, and an undefined value beats nothing else."""
         if math.isnan(reference):
             return math.inf
-        return -math.inf if math.isnan(value) else self._sign * (value - reference)
+        return -math.inf if math.isnan(value) else self.sign * (value - reference)
 
     def _keep(self, trainer: Trainer, value: float) -> None:
         self.epoch, self.value = trainer.state.epoch, value

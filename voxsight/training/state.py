@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass, field
 
+from voxsight.parallel import ranks
 from voxsight.training.config import ModelConfigBase
 
 
@@ -38,17 +39,23 @@ class Budget:
     def __init__(self, config: ModelConfigBase, state: TrainingState) -> None:
         self._config, self._state = config, state
         self._batches_per_epoch = config.plan.steps_per_epoch * config.accumulate_grad_batches
-        self._last_tick = time.perf_counter()
+        self.restart()
 
     def restart(self) -> None:
-        self._last_tick = time.perf_counter()
+        self._last_tick, self._uncharged = time.perf_counter(), 0.0
 
     def tick(self) -> float:
-        """Charge the time since the last tick to the run, and return it."""
+        """The time since the last tick. The run is charged with it once the ranks `agree`."""
         now = time.perf_counter()
         seconds, self._last_tick = now - self._last_tick, now
-        self._state.seconds += seconds
+        self._uncharged += seconds
         return seconds
+
+    def agree(self) -> None:
+        """Give all ranks one clock and one wish to stop, so that they take the same rate and end together."""
+        self.tick()
+        seconds, should_stop = ranks.highest(self._state.seconds + self._uncharged, self._state.should_stop)
+        self._state.seconds, self._state.should_stop, self._uncharged = seconds, bool(should_stop), 0.0
 
     @property
     def epochs_done(self) -> float:

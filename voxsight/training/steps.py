@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -12,13 +13,14 @@ from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
 from voxsight.errors import TrainingError
+from voxsight.parallel import ranks
+from voxsight.parallel.data_parallel import DataParallelCriterion, DataParallelModel, LossFunction
 from voxsight.training.config import ModelConfigBase
 from voxsight.training.loggers import MetricsDataframeLoggers, SummaryWriters
 from voxsight.training.optimization import move_average, update_weights
 
 Config = TypeVar("Config", bound=ModelConfigBase)
 MetricsDict = dict[str, float]
-LossFunction = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 @dataclass(kw_only=True)
@@ -59,11 +61,23 @@ class EpochRecords:
             torch.cat([part.cpu() for part in self.parts[name]]).double().numpy() if name in self.parts else np.empty(0)
         )
 
+    def of_all_ranks(self) -> "EpochRecords":
+        """In the order of the batches."""
+        if ranks.world_size() == 1:
+            return self
+        own = {name: (self[name], list(map(len, parts))) for name, parts in self.parts.items()}
+        everyone, joined = ranks.gather(own), EpochRecords()
+        for name in dict.fromkeys(name for one in everyone for name in one):
+            parts = (torch.from_numpy(one[name][0]).split(one[name][1]) for one in everyone if name in one)
+            joined.parts[name] = [part for batch in zip_longest(*parts) for part in batch if part is not None]
+        return joined
+
     def state_dict(self) -> dict[str, torch.Tensor]:
-        return {name: torch.from_numpy(self[name]) for name in self.parts}
+        joined = self.of_all_ranks()
+        return {name: torch.from_numpy(joined[name]) for name in joined.parts}
 
     def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
-        self.parts = {name: [tensor] for name, tensor in state.items()}
+        self.parts = {name: [tensor] for name, tensor in state.items()} if ranks.is_main() else {}
 
 
 class ModelTrainingStepsBase(ABC, Generic[Config]):
@@ -109,20 +123,45 @@ class ModelTrainingStepsBase(ABC, Generic[Config]):
         writers = self.train_val_params.summary_writers
         return None if writers is None else writers.train if self.in_training_mode else writers.val
 
-    def create_criterion(self) -> LossFunction:
-        return self.create_loss_function()
+    def create_criterion(self) -> Callable[[Any, torch.Tensor], torch.Tensor]:
+        """With `DataParallelModel`, it gives a loss for each device."""
+        self.loss_function = self.create_loss_function()
+        if isinstance(model := self.train_val_params.model, DataParallelModel):
+            return DataParallelCriterion(self.loss_on_one_device, model.get_devices())
+        return self.loss_on_one_device
 
-    def compute_loss(self, model_output: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        """The loss in float32, whatever the network's precision."""
-        return self.criterion(model_output.float(), labels)
+    def loss_on_one_device(self, model_output: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        return self.loss_function(model_output.float(), labels)
+
+    def forward_criterion(self, model_output: Any, labels: torch.Tensor) -> torch.Tensor:
+        return self.criterion(model_output, labels)
+
+    # A loss is float32 whatever the network's precision, so autocast makes no difference to it.
+    forward_criterion_with_autocast = forward_criterion
+
+    def compute_loss(self, model_output: Any, labels: torch.Tensor) -> torch.Tensor:
+        """The loss in float32. Each device's counts by its share of the batch."""
+        loss = self.forward_criterion(model_output, labels)
+        if not isinstance(self.criterion, DataParallelCriterion):
+            return loss
+        sizes = list(map(len, model_output)) if isinstance(model_output, list) else [1]
+        return loss @ loss.new_tensor(sizes) / sum(sizes)
 
     def backward(self, loss: torch.Tensor, batch_index: int, subject_count: int) -> float:
-        """Record the batch's loss and, in training, learn from it. Returns its value."""
+        """Record the loss of this rank's samples and, in training, learn from it. Returns the batch's loss."""
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             raise TrainingError(f"The loss must be a tensor with one value, but is {loss!r}. Check the loss function.")
-        if self.in_training_mode:
+        if not self.in_training_mode:
+            value = loss.item()
+        elif ranks.world_size() == 1:
             self._learn(loss, batch_index)
-        if math.isfinite(value := loss.item()) or not self.in_training_mode:
+            value = loss.item()
+        else:
+            weighted, batch_size = ranks.total(loss.item() * subject_count, subject_count)
+            # DDP takes the plain mean of the ranks' gradients, but their shares may differ.
+            self._learn(loss * (subject_count * ranks.world_size() / batch_size), batch_index)
+            value = weighted / batch_size
+        if math.isfinite(value) or not self.in_training_mode:
             self.records.add(loss=value, subject_count=subject_count)
         return value
 
@@ -133,6 +172,7 @@ class ModelTrainingStepsBase(ABC, Generic[Config]):
             move_average(params.mean_teacher_model, params.model, alpha or 0.0)
 
     def get_epoch_results_and_store(self, epoch_time_seconds: float) -> MetricsDict:
+        self.records = self.records.of_all_ranks()
         params, counts = self.train_val_params, self.records["subject_count"]
         metrics: MetricsDict = {"subject_count": int(counts.sum())}
         metrics["loss"] = float(np.average(self.records["loss"], weights=counts)) if counts.sum() else math.nan

@@ -1,0 +1,57 @@
+"""Taking a workflow to other processes, with the user's classes that it needs."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import cloudpickle
+
+from voxsight.app import discovery
+from voxsight.parallel.devices import prepare_process
+from voxsight.parallel.launch import launch
+from voxsight.training.config import ModelConfigBase
+
+Result = TypeVar("Result")
+
+
+def on_every_rank(config: ModelConfigBase, work: Callable[..., Result], *arguments: Any) -> Result:
+    """Call `work(config, *arguments)` on each rank that the config or the environment asks for."""
+    job = partial(_prepared, work, config, *arguments)
+    return launch(config, job, partial(Parcel.of, config), config.output_to.expanduser().absolute())
+
+
+def _prepared(work: Callable[..., Result], *arguments: Any) -> Result:
+    prepare_process()
+    return work(*arguments)
+
+
+@dataclass(frozen=True)
+class Parcel(Generic[Result]):
+    """A job for another process. It is unpacked only once the user's files have been imported there."""
+
+    search_path: list[str]
+    files: list[Path]
+    content: bytes
+
+    @classmethod
+    def of(cls, config: ModelConfigBase, job: Callable[..., Result]) -> "Parcel[Result]":
+        from voxsight.app.kinds import STEPS
+
+        content = job, STEPS, {type(config): discovery.reference_to(type(config))}
+        search_path = [str(Path(folder).absolute()) for folder in sys.path]
+        return cls(search_path, list(discovery.imported_files), cloudpickle.dumps(content))
+
+    def __call__(self, *arguments: Any) -> Result:
+        from voxsight.app.kinds import STEPS
+
+        sys.path += [folder for folder in self.search_path if folder not in sys.path]
+        for file in self.files:
+            if file.is_file() and file not in discovery.imported_files:
+                discovery.import_file(file)
+        job, steps, references = cloudpickle.loads(self.content)
+        STEPS.update(steps)
+        discovery.known_references.update(references)
+        return job(*arguments)

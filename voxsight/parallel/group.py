@@ -1,0 +1,105 @@
+"""Joining a process group, whoever has started the processes."""
+
+import gc
+import os
+import re
+import socket
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+from torch import distributed
+
+from voxsight.data import workers
+from voxsight.errors import UserError
+from voxsight.parallel import ranks
+from voxsight.parallel.config import DeviceSettings
+from voxsight.parallel.devices import choose_device
+from voxsight.terminal import console
+
+# One rank may check a large data set, or write the report, while the others wait. A dead rank shows at once.
+_LONGEST_WAIT = timedelta(hours=12)
+_TIME_TO_JOIN = timedelta(minutes=10)
+_SLURM_PORTS = range(15000, 30000)
+LOOPBACK_ONLY = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo" if sys.platform == "linux" else "lo0")
+LOOPBACK_ONLY = {} if sys.platform == "win32" else LOOPBACK_ONLY
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One process's place in a group."""
+
+    rank: int
+    world_size: int
+    local_rank: int
+    local_size: int
+    meeting_point: str
+    """A file for ranks on one machine, which then open no port to the outside; or env://, or tcp://HOST:PORT."""
+    cores: int | None = None
+    """Unset: its share of the machine's."""
+
+
+def seat_from_environment(variables: Mapping[str, str] = os.environ) -> Seat | None:
+    """Under torchrun or srun, with more than one process."""
+    if int(variables.get("WORLD_SIZE", 1)) > 1 and "RANK" in variables:
+        local = int(variables.get("LOCAL_RANK", 0)), int(variables.get("LOCAL_WORLD_SIZE", 1))
+        return Seat(int(variables["RANK"]), int(variables["WORLD_SIZE"]), *local, "env://")
+
+    def slurm(*names: str) -> str:
+        return next(filter(None, (variables.get(f"SLURM_{name}") for name in names)), "")
+
+    # A batch script or an interactive shell has the job's variables too, but is one process.
+    is_shell = slurm("PTY_PORT") or (variables.get("ENVIRONMENT") == "BATCH" and not slurm("STEP_ID", "STEPID"))
+    if is_shell or not slurm("PROCID") or (size := int(slurm("STEP_NUM_TASKS", "NTASKS") or 1)) < 2:
+        return None
+    host = variables.get("MASTER_ADDR") or first_host(slurm("STEP_NODELIST", "JOB_NODELIST", "NODELIST"))
+    job = int(slurm("JOB_ID", "JOBID") or 0) * 7 + int(slurm("STEP_ID") or 0)
+    port = variables.get("MASTER_PORT") or _SLURM_PORTS[job % len(_SLURM_PORTS)]
+    per_node = re.match(r"\d+", slurm("STEP_TASKS_PER_NODE", "NTASKS_PER_NODE", "TASKS_PER_NODE"))
+    local = int(slurm("LOCALID") or 0), int(per_node[0]) if per_node else -(-size // int(slurm("NNODES") or 1))
+    return Seat(int(slurm("PROCID")), size, *local, f"tcp://{host}:{port}", int(slurm("CPUS_PER_TASK") or 0) or None)
+
+
+def first_host(node_list: str) -> str:
+    """`gpu007` from `gpu[007-009,012],login1`."""
+    if not (first := re.sub(r"\[([^-,\]]+)[^\]]*\]", r"\1", node_list).partition(",")[0]):
+        raise UserError("SLURM names no nodes for this job. Set MASTER_ADDR to the first one.")
+    return first
+
+
+@contextmanager
+def joined(seat: Seat, settings: DeviceSettings) -> Iterator[None]:
+    ranks.place.local_rank, ranks.place.local_size = seat.local_rank, seat.local_size
+    workers.limit_cores(seat.cores or max(workers.usable_cores() // seat.local_size, 1))
+    torch.set_num_threads(workers.usable_cores())
+    if (device := choose_device(settings)).type == "cuda":
+        torch.cuda.set_device(device)
+    store = next(distributed.rendezvous(seat.meeting_point, seat.rank, seat.world_size, timeout=_TIME_TO_JOIN))[0]
+    # torchrun keeps its store when it restarts the ranks.
+    store = distributed.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+    backend = "cpu:gloo,cuda:nccl" if _each_has_a_gpu(store, seat, device) else "gloo"
+    distributed.init_process_group(
+        backend, store=store, rank=seat.rank, world_size=seat.world_size, timeout=_LONGEST_WAIT
+    )
+    was_quiet, console.quiet = console.quiet, seat.rank > 0
+    try:
+        yield
+        distributed.barrier()  # Rank 0 may hold the store, so it must not leave first.
+    finally:
+        console.quiet = was_quiet
+        # A group that a forgotten wrapper keeps alive has threads that can abort the interpreter as it exits.
+        gc.collect()
+        distributed.destroy_process_group()
+        ranks.place.local_rank, ranks.place.local_size = None, 1
+        workers.limit_cores(None)
+
+
+def _each_has_a_gpu(store: distributed.Store, seat: Seat, device: torch.device) -> bool:
+    """NCCL refuses two ranks on one GPU."""
+    own = f"{socket.gethostname()} {torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else ""
+    store.set(f"gpu of {seat.rank}", own)
+    gpus = {store.get(f"gpu of {rank}") for rank in range(seat.world_size)} - {b""}
+    return len(gpus) == seat.world_size and distributed.is_nccl_available()

@@ -1,0 +1,59 @@
+"""Running a job once on each rank, under whichever launcher the settings or the environment name."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from voxsight.errors import import_extra
+from voxsight.parallel import ranks
+from voxsight.parallel.config import DeviceSettings, Launcher, Strategy
+from voxsight.parallel.devices import gpu_count
+from voxsight.parallel.group import joined, seat_from_environment
+from voxsight.settings import SettingsError
+
+Result = TypeVar("Result")
+Job = Callable[[], Result]
+
+
+def launch(
+    settings: DeviceSettings, job: Job[Result], pack: Callable[[Job[Result]], Job[Result]], shared_folder: Path
+) -> Result:
+    """Returns rank 0's result. `pack` readies the job for a process that has none of this one's state."""
+    settings.check_devices()
+    if ranks.world_size() > 1:
+        return job()
+    if settings.launcher is Launcher.ray:
+        from voxsight.parallel.ray_cluster import keep_private
+
+        keep_private(settings)
+        import_extra("ray.train", "ray")
+        from voxsight.parallel.ray_launcher import run_on_ray
+
+        return run_on_ray(settings.placement(), pack(job), shared_folder)
+    if seat := seat_from_environment():
+        if settings.num_processes not in (None, seat.world_size):
+            raise SettingsError(f"The launcher has started {seat.world_size} processes. Leave out num_processes.")
+        with joined(seat, settings):
+            return job()
+    is_one_process = settings.use_model_parallel or settings.strategy is Strategy.data_parallel or settings.devices
+    if (count := settings.num_processes or (1 if is_one_process else gpu_count(settings))) < 2:
+        return job()
+    from voxsight.parallel.local_launcher import run_locally
+
+    return run_locally(settings.placement(), pack(job), count)
+
+
+def speaks_for_the_job() -> bool:
+    """False in all but one of the processes that torchrun or SLURM has started."""
+    seat = seat_from_environment()
+    return seat.rank == 0 if seat else ranks.is_main()
+
+
+def attempt() -> tuple[str, bool]:
+    """A name that all attempts at this job share, and whether a launcher may have made an earlier one."""
+    if name := os.environ.get("VOXSIGHT_RAY_JOB"):
+        return name, True
+    names = (os.environ.get(name, "") for name in ("SLURM_JOB_ID", "TORCHELASTIC_RUN_ID"))
+    counts = (int(os.environ.get(name, 0)) for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
+    return next(filter(None, names), ""), any(counts)

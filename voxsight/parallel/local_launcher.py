@@ -1,0 +1,86 @@
+"""Ranks as processes on this machine. loky starts them without fork, and without running the user's script again."""
+
+import os
+import signal
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import psutil
+from loky import BrokenProcessPool, ProcessPoolExecutor
+
+from voxsight.errors import Interrupted, TrainingError, UserError
+from voxsight.parallel.config import DeviceSettings
+from voxsight.parallel.group import LOOPBACK_ONLY, Seat, joined
+from voxsight.parallel.signals import handling_stops
+
+Result = TypeVar("Result")
+
+# For the other ranks to notice a failure, and for rank 0 to record it.
+_GRACE_SECONDS = 5
+
+
+def run_locally(settings: DeviceSettings, job: Callable[[], Result], count: int) -> Result:
+    pools = [ProcessPoolExecutor(1, env=LOOPBACK_ONLY) for _ in range(count)]
+    signals: list[int] = []
+    pids: list[int] = []
+
+    def pass_on(number: int) -> None:
+        if signals or not pids:
+            raise Interrupted(number)
+        signals.append(number)
+        for pid in pids:
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    with tempfile.TemporaryDirectory() as folder, handling_stops(pass_on):
+        try:
+            pids += [future.result() for future in [pool.submit(_end_with, os.getpid()) for pool in pools]]
+            seats = [Seat(rank, count, rank, count, Path(folder, "store").as_uri()) for rank in range(count)]
+            futures = [pool.submit(_work, seat, settings, job) for pool, seat in zip(pools, seats, strict=True)]
+            wait(futures, return_when=FIRST_EXCEPTION)
+            wait(futures, _GRACE_SECONDS)
+            _raise_the_cause([future for future in futures if future.done()], futures, signals)
+            return futures[0].result()
+        finally:
+            for pool in pools:
+                pool.shutdown(kill_workers=True)
+
+
+def _raise_the_cause(done: Sequence[Future[Result]], futures: Sequence[Future[Result]], signals: list[int]) -> None:
+    """When one rank fails, the others fail too, with a RuntimeError for the lost connection."""
+    errors = {futures.index(future): error for future in done if (error := future.exception())}
+    dead = [rank for rank, error in errors.items() if isinstance(error, BrokenProcessPool)]
+    if signals and errors and not any(isinstance(error, Interrupted) for error in errors.values()):
+        raise Interrupted(signals[0])
+    if dead:
+        raise TrainingError(
+            f"The process of rank {dead[0]} died, perhaps for lack of memory. A run can go on with --resume."
+        ) from errors[dead[0]]
+    for error in sorted(errors.values(), key=lambda error: (not isinstance(error, UserError), "gloo" in str(error))):
+        raise error
+
+
+def _end_with(parent_pid: int) -> int:
+    """Makes this process end when its parent does, however that ends. Returns its own id."""
+    parent = psutil.Process(parent_pid)
+
+    def watch() -> None:
+        with suppress(psutil.NoSuchProcess):
+            while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(1)
+        os._exit(128 + signal.SIGTERM)
+
+    threading.Thread(target=watch, daemon=True).start()
+    return os.getpid()
+
+
+def _work(seat: Seat, settings: DeviceSettings, job: Callable[[], Result]) -> Result | None:
+    with joined(seat, settings):
+        result = job()
+    return result if seat.rank == 0 else None

@@ -1,0 +1,72 @@
+"""Joining a Ray cluster, or starting one that no other machine or user can reach and that contacts no one."""
+
+import logging
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+from unittest import mock
+
+from voxsight.data.workers import usable_cores
+from voxsight.errors import UserError
+from voxsight.parallel.config import DeviceSettings
+from voxsight.parallel.devices import gpu_count
+from voxsight.parallel.group import LOOPBACK_ONLY
+
+# Nothing large goes through Ray's object store, and it may have to live in little shared memory.
+_OBJECT_STORE_BYTES = 2**27
+
+
+def keep_private(settings: DeviceSettings) -> None:
+    """Ray reads these as it is imported."""
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if not settings.ray_address:
+        os.environ["RAY_AUTH_MODE"] = "token"
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+
+
+def without_api_server() -> AbstractContextManager[Any]:
+    """Even with its dashboard and its usage reports off, that process asks cloud metadata addresses where it runs.
+    Ray has no switch for it. If a later Ray renames this method, starting fails rather than probes."""
+    return mock.patch("ray._private.node.Node.start_api_server")
+
+
+@contextmanager
+def connected(settings: DeviceSettings, least_cpus: int) -> Iterator[dict[str, float]]:
+    """Yields the cluster's resources. A Ray that the caller has connected to already is used and left running."""
+    import ray
+
+    if ray.is_initialized():
+        yield ray.cluster_resources()
+        return
+    try:
+        if settings.ray_address:
+            try:
+                ray.init(settings.ray_address, logging_level=logging.WARNING)
+            except ConnectionError as error:
+                raise UserError(f"There is no Ray at {settings.ray_address} ({error}). Check ray_address.") from error
+        else:
+            _start(max(usable_cores(), least_cpus), gpu_count(settings))
+        yield ray.cluster_resources()
+    finally:
+        ray.shutdown()
+
+
+def _start(cpus: int, gpus: int) -> None:
+    import ray
+
+    # Without cluster mode Ray listens on loopback only, and does not look for its address by way of a public one.
+    variables = LOOPBACK_ONLY | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    no_cluster = mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
+    with mock.patch.dict(os.environ, variables), no_cluster, without_api_server():
+        ray.init(
+            "local",
+            num_cpus=cpus,
+            num_gpus=gpus,
+            resources={"TPU": 0},  # Detecting one asks a metadata address too.
+            object_store_memory=_OBJECT_STORE_BYTES,
+            include_dashboard=False,
+            logging_level=logging.WARNING,
+            _node_ip_address="127.0.0.1",
+        )

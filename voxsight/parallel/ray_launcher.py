@@ -1,0 +1,114 @@
+"""Ranks as Ray Train workers. When one dies, Ray starts all again, and the job finds its own checkpoint."""
+
+import os
+import socket
+import tempfile
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import ray
+from ray import train
+from ray.train import collective
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+from ray.util.queue import Queue
+
+from voxsight.errors import TrainingError, UserError
+from voxsight.parallel.config import DeviceSettings
+from voxsight.parallel.group import Seat, joined
+from voxsight.parallel.ray_cluster import connected
+
+Result = TypeVar("Result")
+
+
+def run_on_ray(settings: DeviceSettings, job: Callable[[], Result], shared_folder: Path) -> Result:
+    with connected(settings, (settings.num_processes or 1) * (settings.cpus_per_worker or 1)) as resources:
+        arguments = settings, job, _scaling(settings, resources), shared_folder
+        if (settings.ray_address or "").startswith("ray://"):
+            # A client may share no files with the cluster, so the cluster drives the run itself.
+            outcome = ray.get(ray.remote(num_cpus=0, max_retries=0)(_fit).remote(*arguments))
+        else:
+            outcome = _fit(*arguments)
+    if isinstance(outcome, UserError):
+        raise outcome
+    return outcome
+
+
+def _scaling(settings: DeviceSettings, resources: dict[str, float]) -> train.ScalingConfig:
+    cpus, gpus = int(resources.get("CPU", 0)), int(resources.get("GPU", 0)) * bool(settings.max_num_gpus)
+    gpus_each = min(gpus, 1) if settings.gpus_per_worker is None else settings.gpus_per_worker
+    nodes = [int(node["Resources"]["CPU"]) for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+    count = settings.num_processes or max(gpus // gpus_each if gpus_each else len(nodes), 1)
+    fitting = (each for each in range(max(nodes, default=1), 0, -1) if sum(own // each for own in nodes) >= count)
+    cpus_each = settings.cpus_per_worker or next(fitting, 1)
+    # An autoscaler may still add nodes to a cluster, but Ray would wait for ever on a private one.
+    if not settings.ray_address and (count * cpus_each > cpus or count * gpus_each > gpus):
+        raise UserError(f"{count} workers need more than the {cpus} cores and {gpus} GPUs that Ray has.")
+    each = {"CPU": cpus_each} | ({"GPU": gpus_each} if gpus_each else {})
+    return train.ScalingConfig(num_workers=count, use_gpu=bool(gpus_each), resources_per_worker=each)
+
+
+def _fit(settings: DeviceSettings, job: Callable[[], Any], scaling: train.ScalingConfig, shared_folder: Path) -> Any:
+    """Rank 0's result, or a user's mistake, which no restart would mend."""
+    outcomes = Queue(actor_options={"num_cpus": 0})
+    if settings.ray_address:
+        shared_folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".ray-", dir=shared_folder if settings.ray_address else None) as folder:
+        cores = (scaling.resources_per_worker or {})["CPU"]
+        worker = _Worker(settings, job, outcomes, uuid.uuid4().hex, Path(folder), Path.cwd(), cores)
+        failures = train.FailureConfig(max_failures=settings.max_restarts)
+        trainer = DataParallelTrainer(
+            lambda: worker.work(),
+            scaling_config=scaling,
+            run_config=train.RunConfig(storage_path=folder, failure_config=failures),
+        )
+        try:
+            trainer.fit()
+            return outcomes.get(block=False)
+        except train.TrainingFailedError as error:
+            return TrainingError(f"Ray gave up after {settings.max_restarts} restarts. {error}")
+        finally:
+            outcomes.shutdown(force=True)
+
+
+@dataclass(frozen=True)
+class _Worker:
+    settings: DeviceSettings
+    job: Callable[[], Any]
+    outcomes: Queue
+    name: str
+    folder: Path
+    working_folder: Path
+    cores: int
+
+    def work(self) -> None:
+        if not self.outcomes.empty():
+            return
+        os.environ["VOXSIGHT_RAY_JOB"] = self.name
+        if self.working_folder.is_dir():
+            os.chdir(self.working_folder)
+        context = train.get_context()
+        rank, local_rank = context.get_world_rank(), context.get_local_rank()
+        meeting_point = collective.broadcast_from_rank_zero(self._meeting_point() if rank == 0 else None)
+        seat = Seat(
+            rank, context.get_world_size(), local_rank, context.get_local_world_size(), meeting_point, self.cores
+        )
+        try:
+            with joined(seat, self.settings):
+                try:
+                    result = self.job()
+                except UserError as error:
+                    self.outcomes.put(error)
+                    raise
+        except UserError:
+            return
+        if rank == 0:
+            self.outcomes.put(result)
+
+    def _meeting_point(self) -> str:
+        if not self.settings.ray_address and ray.util.get_node_ip_address() == "127.0.0.1":
+            return (self.folder / uuid.uuid4().hex).as_uri()
+        with socket.create_server((host := ray.util.get_node_ip_address(), 0)) as probe:
+            return f"tcp://{host}:{probe.getsockname()[1]}"
