@@ -140,10 +140,10 @@ def test_skip_connections_cross_devices():
     class Skipping(nn.Module):
         def __init__(self):
             super().__init__()
-            self.near, self.far = nn.Conv3d(1, 4, 1), nn.Conv3d(4, 4, 1, device="meta")
+            self.near, self.far = nn.Conv3d(1, 4, 1), nn.Parameter(torch.empty(4, 1, 1, 1, device="meta"))
 
         def forward(self, image):
-            return torch.cat([self.far(skip := self.near(image)), skip], 1)
+            return torch.cat([(skip := self.near(image)) * self.far, skip], 1)
 
     with pytest.raises(RuntimeError, match="device"):
         Skipping()(image := torch.ones(2, 1, 3, 3, 3))

@@ -13,20 +13,24 @@ from synthetic_tables import quick_table
 from voxsight import UserError, tune
 
 # The kernel counts each attempt to send to an address that has no route, which there is any but loopback.
-COUNTING_ESCAPES = """
-import re, subprocess, sys
+WATCHING_THE_NETWORK = """
+import psutil, subprocess, sys, time
 from pathlib import Path
-status = subprocess.run([sys.executable, *sys.argv[1:]]).returncode
+process, listening = subprocess.Popen([sys.executable, *sys.argv[1:]]), set()
+while (status := process.poll()) is None:
+    listening.update(link.laddr.ip for link in psutil.net_connections() if link.status == "LISTEN")
+    time.sleep(1)
+assert {address.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}, listening
 names, values = (line.split() for line in Path("/proc/net/snmp").read_text().splitlines()[:2])
 sys.exit(status or (int(values[names.index("OutNoRoutes")]) and "It tried to reach another machine."))
 """
 
 
 def run_privately(*arguments):
-    if not (isolated := in_own_network("-c", COUNTING_ESCAPES, *arguments)):
+    if not (isolated := in_own_network("-c", WATCHING_THE_NETWORK, *arguments)):
         pytest.skip("This user cannot make a network namespace.")
-    status, listening, left = watch(isolated, seconds=400)
-    assert ({address.removeprefix("::ffff:") for address in listening}, left) == ({"127.0.0.1"}, [])
+    status, _, left = watch(isolated, seconds=400)
+    assert left == []
     return status
 
 

@@ -1,5 +1,6 @@
 """The one place that puts a model on its devices and sets its precision."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -84,10 +85,9 @@ def update_model_for_multiple_gpus(
     is_asked_for = args.strategy is Strategy.data_parallel and len(devices) > 1
     is_usual = args.strategy in (Strategy.auto, Strategy.data_parallel) and devices[0].type == "cuda"
     if is_distributed:
-        # The pooled statistics agree already, and a broadcast would tie the ranks together in validation.
-        model = DistributedDataParallel(
-            model, broadcast_buffers=False, find_unused_parameters=args.has_unused_parameters()
-        )
+        # With channels last, a kernel of one voxel has two equal layouts, which DDP takes for different ones.
+        warnings.filterwarnings("ignore", "Grad strides do not match bucket view")
+        model = DistributedDataParallel(model, find_unused_parameters=args.has_unused_parameters())
     elif data_parallel_from and len(devices) >= data_parallel_from and (is_asked_for or is_usual):
         model = model if args.use_model_parallel or ranks.world_size() > 1 else DataParallelModel(model, devices)
     model_and_info.model = model.train(is_learning)

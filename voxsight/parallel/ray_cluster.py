@@ -24,6 +24,7 @@ def keep_private(settings: DeviceSettings) -> None:
     if not settings.ray_address:
         os.environ["RAY_AUTH_MODE"] = "token"
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+        os.environ["RAY_TRAIN_ENABLE_PREEMPTION_WATCHER"] = "0"
 
 
 def without_api_server() -> AbstractContextManager[Any]:

@@ -59,7 +59,7 @@ def _fit(settings: DeviceSettings, job: Callable[[], Any], scaling: train.Scalin
         cores = (scaling.resources_per_worker or {})["CPU"]
         worker = _Worker(settings, job, outcomes, uuid.uuid4().hex, Path(folder), Path.cwd(), cores)
         failures = train.FailureConfig(max_failures=settings.max_restarts)
-        trainer = DataParallelTrainer(
+        trainer = (DataParallelTrainer if settings.ray_address else _PrivateTrainer)(
             lambda: worker.work(),
             scaling_config=scaling,
             run_config=train.RunConfig(storage_path=folder, failure_config=failures),
@@ -71,6 +71,12 @@ def _fit(settings: DeviceSettings, job: Callable[[], Any], scaling: train.Scalin
             return TrainingError(f"Ray gave up after {settings.max_restarts} restarts. {error}")
         finally:
             outcomes.shutdown(force=True)
+
+
+class _PrivateTrainer(DataParallelTrainer):
+    def _create_default_callbacks(self) -> list[Any]:
+        """A private Ray ends with the job, so it needs no cleaner, which would wait 20 s for the API server."""
+        return [one for one in super()._create_default_callbacks() if "Cleaner" not in type(one).__name__]
 
 
 @dataclass(frozen=True)

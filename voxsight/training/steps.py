@@ -15,6 +15,7 @@ from torch.utils.tensorboard import SummaryWriter
 from voxsight.errors import TrainingError
 from voxsight.parallel import ranks
 from voxsight.parallel.data_parallel import DataParallelCriterion, DataParallelModel, LossFunction
+from voxsight.parallel.placement import unwrap
 from voxsight.training.config import ModelConfigBase
 from voxsight.training.loggers import MetricsDataframeLoggers, SummaryWriters
 from voxsight.training.optimization import move_average, update_weights
@@ -116,7 +117,10 @@ class ModelTrainingStepsBase(ABC, Generic[Config]):
         model = params.model if self.in_training_mode else params.mean_teacher_model or params.model
         if model is None:
             raise ValueError("TrainValidateParameters has no model.")
-        return model if model.training == self.in_training_mode else model.train(self.in_training_mode)
+        if isinstance(model, nn.parallel.DistributedDataParallel) and not self.in_training_mode:
+            model = model.module  # Ranks validate at their own pace, and DDP would have them wait for each other.
+        is_ready = all(one.training == self.in_training_mode for one in (model, unwrap(model)))
+        return model if is_ready else model.train(self.in_training_mode)
 
     @property
     def summary_writer(self) -> SummaryWriter | None:
