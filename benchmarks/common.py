@@ -31,10 +31,12 @@ def parser_with_data(description: str) -> argparse.ArgumentParser:
     return parser
 
 
-def measure(*arguments: object) -> Measured:
+def measure(*arguments: object, python: Path | None = None) -> Measured:
     """Run Python with these arguments."""
     start = time.perf_counter()
-    with subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        [python or sys.executable, *map(str, arguments)], stdout=subprocess.PIPE, text=True
+    ) as process:
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
     if status:

@@ -1,58 +1,84 @@
-"""Test Dice, time and memory of a one-minute run on each real data set, judged by an independent scorer."""
+"""Test Dice against training time, for Voxsight and its peers, judged by an independent scorer.
 
+Results are added to the table in --results and drawn beside it, so a long series can be run in parts.
+"""
+
+import argparse
 import json
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
-from statistics import mean
 
-from common import measure, parser_with_data, print_header, print_row, train
+import pandas as pd
+from matplotlib.figure import Figure
 
-# Per data set: our recipe, and the patch (x, y, z) that suits the peer.
-DATA_SETS = {
-    "prostate": ("Prostate", (96, 96, 16)),
-    "hippocampus": ("Hippocampus", (32, 48, 32)),
-    "head_and_neck": ("HeadAndNeck", (48, 48, 48)),
-}
+from common import SEGMENTATION_SETS, Measured, measure, parser_with_data, print_header, print_row, train
+
+# The patch (x, y, z) that suits MONAI's UNet.
+PEER_PATCHES = {"prostate": (96, 96, 16), "hippocampus": (32, 48, 32), "head_and_neck": (48, 48, 48)}
+ONE_SEED_FROM_SECONDS = 300
+
+
+def runs(
+    name: str, folder: Path, options: argparse.Namespace
+) -> Iterator[tuple[str, float, int, Path, Measured, float]]:
+    """Each with its tool, its budget, its seed, its predictions, its cost, and how long it really trained."""
+    data = options.data / name
+    for seconds in options.seconds:
+        for seed in range(options.seeds if seconds < ONE_SEED_FROM_SECONDS else 1):
+            run, cost = train(
+                folder / "ours", model="Segmentation", local_dataset=data, max_time=seconds, random_seed=seed
+            )
+            yield "Voxsight", seconds, seed, run.test_folder, cost, run.read("run")["seconds"]["train"]
+    for seconds in options.peer_seconds:
+        peers = {"MONAI": ("monai_on_a_budget.py", ["--patch", *PEER_PATCHES[name]], None)}
+        if options.nnunet:
+            peers["nnU-Net"] = "nnunet_on_a_budget.py", ["--helped"], options.nnunet / "bin" / "python"
+        for tool, (script, flags, python) in peers.items():
+            work = folder / f"{tool}_{seconds:g}"
+            cost = measure(options.peers / script, data, work, *flags, "--seconds", seconds, python=python)
+            yield tool, seconds, 0, work / "predictions", cost, seconds
+
+
+def draw(table: pd.DataFrame, path: Path) -> None:
+    figure = Figure(figsize=(9.5, 3), layout="constrained")
+    panels = figure.subplots(1, table["data"].nunique(), squeeze=False)[0]
+    for panel, (name, rows) in zip(panels, table.groupby("data", sort=False), strict=True):
+        for tool, own in rows.groupby("tool", sort=False):
+            panel.plot(own.groupby("seconds")["dice"].mean(), "o-", label=tool)
+        panel.set(title=name, xscale="log", xlabel="Seconds of training", ylabel="Test Dice")
+        panel.set_xticks(ticks := sorted(table["seconds"].unique()), [f"{tick:g}" for tick in ticks])
+        panel.minorticks_off()
+        panel.legend(frameon=False)
+    figure.savefig(path, dpi=90)
 
 
 def main() -> None:
     parser = parser_with_data(__doc__)
-    parser.add_argument("names", nargs="*", default=list(DATA_SETS))
-    parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("names", nargs="*", default=SEGMENTATION_SETS)
+    parser.add_argument("--seconds", type=float, nargs="*", default=[30, 60, 600])
+    parser.add_argument("--peer_seconds", type=float, nargs="*", default=[60, 600])
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--peer_seconds", type=float, default=60, help="MONAI's training time; 0 leaves it out")
+    parser.add_argument("--nnunet", type=Path, help="a virtual environment with nnunetv2")
+    parser.add_argument("--results", type=Path, default=Path("outputs/time_to_accuracy.csv"))
     options = parser.parse_args()
-
-    def score(data: Path, predictions: Path) -> float:
-        return json.loads(measure(options.peers / "score.py", data, predictions).output)["mean"]
-
-    print_header(
-        "Data",
-        "Dice",
-        "Each seed",
-        "Gap to metrics.csv",
-        "Whole process",
-        "Peak memory",
-        "MONAI Dice",
-        "Our time / MONAI's",
-        "Our memory / MONAI's",
-    )
+    options.results.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         for name in options.names:
-            (model, patch), data, folder = DATA_SETS[name], options.data / name, (options.keep or Path(scratch)) / name
-            flags = {"model": model, "local_dataset": data, "max_time": options.seconds}
-            runs = [train(folder / "ours", random_seed=seed, **flags) for seed in range(options.seeds)]
-            dice = [score(data, run.test_folder) for run, _ in runs]
-            gap = max(abs(value - run.test_scores["Dice"]) for value, (run, _) in zip(dice, runs, strict=True))
-            seconds, peak_gb = max(cost.seconds for _, cost in runs), max(cost.peak_gb for _, cost in runs)
-            beside = ["not run"] * 3
-            if options.peer_seconds:
-                script = options.peers / "monai_on_a_budget.py"
-                peer = measure(script, data, folder / "monai", "--patch", *patch, "--seconds", options.peer_seconds)
-                peer_dice = score(data, folder / "monai" / "predictions")
-                beside = [f"{peer_dice:.3f}", f"{seconds / peer.seconds:.2f}", f"{peak_gb / peer.peak_gb:.2f}"]
-            each = ", ".join(f"{value:.3f}" for value in dice)
-            print_row(name, f"{mean(dice):.3f}", each, f"{gap:.5f}", f"{seconds:.0f} s", f"{peak_gb:.2f} GB", *beside)
+            for tool, seconds, seed, predictions, cost, trained in runs(
+                name, (options.keep or Path(scratch)) / name, options
+            ):
+                dice = json.loads(measure(options.peers / "score.py", options.data / name, predictions).output)["mean"]
+                row = {"data": name, "tool": tool, "seconds": seconds, "seed": seed, "dice": dice, "trained": trained}
+                row |= {"rest": cost.seconds - trained, "peak_gb": cost.peak_gb}
+                pd.DataFrame([row]).to_csv(options.results, mode="a", header=not options.results.exists(), index=False)
+    table = pd.read_csv(options.results).drop_duplicates(["data", "tool", "seconds", "seed"], keep="last")
+    draw(table, options.results.with_suffix(".png"))
+    print_header("Data", "Tool", "Budget", "Dice", "Each seed", "Longest training", "All else", "Peak memory")
+    for (name, tool, seconds), rows in table.groupby(["data", "tool", "seconds"], sort=False):
+        each, worst = ", ".join(f"{dice:.3f}" for dice in rows["dice"]), rows.max()
+        costs = f"{worst['trained']:.1f} s", f"{worst['rest']:.0f} s", f"{worst['peak_gb']:.2f} GB"
+        print_row(name, tool, f"{seconds:g} s", f"{rows['dice'].mean():.3f}", each, *costs)
 
 
 if __name__ == "__main__":

@@ -345,3 +345,11 @@ def test_the_check_page_shows_faults_outliers_and_duplicates(own_blobs, tmp_path
 
 def test_any_kind_can_be_checked(any_kind, tmp_path):
     assert "No faults in" in check(any_kind(tmp_path)).read_text()
+
+
+def test_the_folds_of_an_ensemble_agree_on_their_classes(tmp_path):
+    data = write_innereye(tmp_path / "data")
+    shutil.copy(data / "0" / "one.nii.gz", data / "0" / "other.nii.gz")
+    config = quick(data, tmp_path, number_of_cross_validation_splits=2)
+    first, second = (config.changed(cross_validation_split_index=fold).plan.labels for fold in range(2))
+    assert first.structures == second.structures and first.class_count == 4

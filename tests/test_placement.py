@@ -131,7 +131,7 @@ def test_blocks_fill_the_devices_in_order_and_by_memory():
     places = partition(UNet(1, 2, LEVELS), 2, (2, 1, 32, 32, 32))
     assert list(places.values()) == sorted(places.values())
     # The full-resolution blocks at both ends outweigh all between them.
-    assert (places["encoder.0.0"], places["encoder.0.1"], places["decoder.1"], places["head"]) == (0, 0, 1, 1)
+    assert (places["encoder.0.0"], places["encoder.0.1.block"], places["decoder.1"], places["head"]) == (0, 0, 1, 1)
 
 
 def test_skip_connections_cross_devices():

@@ -247,3 +247,16 @@ def test_a_sequence_with_images_exports_for_any_number_of_visits(tmp_path):
     (network,) = json.loads((tmp_path / "onnx/export.json").read_text())["networks"]
     assert network["inputs"]["images"]["shape"][:2] == ["batch", "visits"]
     assert network["largest_difference_from_torch"] < 1e-4
+
+
+def test_organs_of_twice_the_size_are_found_by_looking_again(trained, tmp_path):
+    image, truth = draw(50)
+    save(type(image)(image.get_fdata(), affine_for(image.shape, (4, 4, 4))), tmp_path / "giant.nii.gz")
+    model = shutil.copytree(trained.model_folder, tmp_path / "model")
+    description, scores = json.loads((model / "model.json").read_text()), []
+    for usual in (None, [4.3, 5.5]):
+        description["plan"]["usual_volume_ml"]["value"] = usual
+        (model / "model.json").write_text(json.dumps(description))
+        predict(model, tmp_path / "giant.nii.gz", folder := tmp_path / f"out{bool(usual)}")
+        scores.append(np.mean([dice(mask(folder, "giant") == value, truth.get_fdata() == value) for value in (2, 300)]))
+    assert scores[1] > max(scores[0] + 0.05, 0.9)

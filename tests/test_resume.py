@@ -250,7 +250,7 @@ def test_fine_tuning_with_other_structures_and_channels(trained, tmp_path):
         for name in source
         if source[name].shape != tuned[name].shape or not torch.allclose(source[name], tuned[name], atol=1e-6)
     }
-    assert changed == {"head.weight", "head.bias", "encoder.0.0.0.weight"}
+    assert changed == {"head.weight", "head.bias", "deep_heads.0.weight", "deep_heads.0.bias", "encoder.0.0.0.weight"}
 
 
 def test_fine_tuning_with_other_classes(people_folder, trained, tmp_path):

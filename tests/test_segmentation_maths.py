@@ -17,7 +17,7 @@ from voxsight.segmentation.labels import Labels
 from voxsight.segmentation.losses import MixtureLoss
 from voxsight.segmentation.metrics import aggregate, score_masks, score_subject
 from voxsight.segmentation.networks import InstanceNorm
-from voxsight.segmentation.windows import blended_logits
+from voxsight.segmentation.windows import Tiling, blended_logits
 
 GENERATOR = torch.Generator().manual_seed(0)
 LOGITS = torch.randn(2, 3, 4, 5, 6, generator=GENERATOR)
@@ -60,7 +60,7 @@ def test_instance_norm_agrees_with_torch():
 @given(st.tuples(*[st.integers(1, 14)] * 3), st.tuples(*[st.integers(1, 8)] * 3), st.sampled_from([0.1, 0.5]))
 def test_windows_cover_every_voxel_in_place(shape, window, overlap):
     image = torch.rand(2, *shape, generator=GENERATOR)
-    torch.testing.assert_close(blended_logits(lambda patch: patch * 2, image, window, overlap), image * 2)
+    torch.testing.assert_close(blended_logits(lambda patch: patch * 2, image, Tiling(window, overlap)), image * 2)
 
 
 def test_blending_agrees_with_monai():
@@ -71,7 +71,10 @@ def test_blending_agrees_with_monai():
     expected = sliding_window_inference(image[None], (8, 8, 8), 1, model, 0.5, "gaussian", sigma_scale=1 / 6)[0]
     # MONAI puts a floor under its weights, which shows only in the corners.
     torch.testing.assert_close(
-        blended_logits(model, image, (8, 8, 8), 0.5)[:, :, 2:-2, 3:-3], expected[:, :, 2:-2, 3:-3], atol=1e-4, rtol=0
+        blended_logits(model, image, Tiling((8, 8, 8), 0.5))[:, :, 2:-2, 3:-3],
+        expected[:, :, 2:-2, 3:-3],
+        atol=1e-4,
+        rtol=0,
     )
 
 

@@ -127,3 +127,20 @@ def test_without_flags_a_cpu_run_is_planned_for_about_ten_minutes():
         UNet(1, 2, plan.levels)(torch.empty(plan.train_batch_size, 1, *plan.crop_size)).sum().backward()
     seconds = counter.get_total_flops() * plan.steps_per_epoch * plan.num_epochs / 70e9
     assert seconds == pytest.approx(550, abs=200)
+
+
+def test_a_long_gpu_run_gets_a_residual_preset():
+    plan = plan_for((300, 512, 512), (1.0, 0.8, 0.8), BIG_GPU, 150, lowest=-1000, max_time="8h")
+    assert (plan.working_spacing, plan.levels[0].stride, plan.augmentation_strength) == ((1, 0.8, 0.8), (1, 1, 1), 1)
+    assert [(level.channels, level.convolutions) for level in plan.levels] == [
+        *((32, 2), (64, 3), (128, 4), (256, 4), (320, 4), (320, 4))
+    ]
+    assert math.prod(plan.crop_size) >= 128**3 and sum(level.is_supervised for level in plan.levels) == 2
+
+
+@pytest.mark.parametrize(("shape", "spacing"), [((24, 160, 160), (3.6, 1.25, 1.25)), ((300, 512, 512), (1, 0.8, 0.8))])
+def test_more_time_never_plans_a_smaller_network_or_a_coarser_view(shape, spacing):
+    plans = [plan_for(shape, spacing, LAPTOP, max_time=seconds) for seconds in (15, 60, 240, 1000, 4000, 16000)]
+    sizes = list(map(parameters, plans))
+    assert sizes == sorted(sizes)
+    assert plans[-1].working_spacing <= plans[0].working_spacing

@@ -3,13 +3,13 @@
 import copy
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from difflib import get_close_matches
 from enum import Enum
 from pathlib import Path
 from types import UnionType
-from typing import Annotated, Any, Self, Union, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Self, Union, get_args, get_origin
 
 from pydantic import (
     BaseModel,
@@ -67,11 +67,19 @@ class Settings(BaseModel):
         defer_build=True,
     )
 
-    def __init__(self, **fields: Any) -> None:
+    # Names that users may expect, each with what to do instead.
+    left_out: ClassVar[Mapping[str, str]] = {}
+
+    def __init__(self, should_validate: bool = True, **fields: Any) -> None:
+        """Each field is checked now. Checks across fields wait for the flags, whatever InnerEye's switch says."""
         for name in fields:
             self._require_field(name)
         with _explained():
             super().__init__(**fields)
+
+    def add_and_validate(self, fields: Mapping[str, Any], should_validate: bool = True) -> None:
+        for name, value in fields.items():
+            setattr(self, name, value)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not name.startswith("_") and not isinstance(getattr(type(self), name, None), property):
@@ -89,6 +97,8 @@ class Settings(BaseModel):
                 restated = cls.model_fields[name] = copy.copy(inherited[name])
                 restated.default, restated.default_factory = field.default, field.default_factory
                 restated.description = field.description or restated.description
+            elif name in cls.left_out and not field.description:
+                raise SettingsError(f"{cls.__name__} sets '{name}', which Voxsight does not have. {cls.left_out[name]}")
             elif not field.description and (near := get_close_matches(name, inherited, n=1, cutoff=0.88)):
                 raise SettingsError(
                     f"{cls.__name__} declares '{name}'. Did you mean '{near[0]}'? "
@@ -115,7 +125,8 @@ class Settings(BaseModel):
     @classmethod
     def _require_field(cls, name: str) -> None:
         if name not in cls.model_fields:
-            raise SettingsError(f"{cls.__name__} has no setting '{name}'.{did_you_mean(name, cls.model_fields)}")
+            hint = f" {cls.left_out[name]}" if name in cls.left_out else did_you_mean(name, cls.model_fields)
+            raise SettingsError(f"{cls.__name__} has no setting '{name}'.{hint}")
 
 
 def as_paths(value: object) -> list[Path]:

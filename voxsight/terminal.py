@@ -1,17 +1,24 @@
 """What the user reads while Voxsight works."""
 
+import logging
+
 from rich.console import Console
 
 # No markup: subject ids and paths are printed as they are.
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+# Its level decides what is shown.
+log = logging.getLogger("voxsight")
+log.setLevel(logging.INFO)
 
 
 def say(text: str) -> None:
-    console.print(text)
+    if log.isEnabledFor(logging.INFO):
+        console.print(text)
 
 
 def warn(text: str) -> None:
-    console.print(f"Warning: {text}", style="yellow")
+    if log.isEnabledFor(logging.WARNING):
+        console.print(f"Warning: {text}", style="yellow")
 
 
 def format_duration(seconds: float) -> str:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from voxsight.app.decathlon import with_downloaded_data
 from voxsight.app.run_folder import require_outputs_outside
 from voxsight.app.training_run import check_and_plan
 from voxsight.data.tables import write_table
@@ -20,7 +21,7 @@ from voxsight.training.pipeline import CheckedDataset
 
 def check(config: ModelConfigBase) -> Path:
     """Write check.html and faults.csv into `output_to`, and return the page. Faults then raise a `DatasetError`."""
-    config = config.changed(max_time=None)
+    config = with_downloaded_data(config.changed(max_time=None))
     prepare_process()
     require_outputs_outside(config)
     config.validate()

@@ -25,6 +25,7 @@ _DESCRIPTION = """Train and test a medical-imaging model.
   voxsight --model=NAME --help                    all flags of one model
 
 The planner chooses each setting that has no default and is left unset."""
+_COMMON_FLAGS = ("local_dataset", "output_to", "max_time", "local_weights_path", "number_of_cross_validation_splits")
 _USER_ERROR = 2
 
 
@@ -62,7 +63,7 @@ def _train(arguments: Sequence[str]) -> None:
         config_class = find_config(chosen.model, chosen.model_configs_namespace, chosen.extra_code_directory)
     elif chosen.resume:
         config_class = Run.open(chosen.resume).find_config_class()
-    add_field_flags(parser, config_class or ModelConfigBase)
+    add_field_flags(parser, config_class or ModelConfigBase, None if config_class else _COMMON_FLAGS)
     if chosen.help or not arguments:
         print(parser.format_help())
         return

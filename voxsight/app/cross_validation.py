@@ -20,7 +20,7 @@ from voxsight.reports.page import Findings
 from voxsight.reports.plots import report_style
 from voxsight.terminal import say
 from voxsight.training.config import ModelConfigBase
-from voxsight.training.evaluation import describe, evaluate_subjects, pool_folds
+from voxsight.training.evaluation import describe, evaluate_subjects, pool_folds, score_other_splits
 from voxsight.training.model_folder import SavedModel
 from voxsight.training.monitoring import finite_or_none
 
@@ -86,6 +86,7 @@ def _conclude(run: Run, config: ModelConfigBase, folds: list[Run]) -> None:
         tested = Findings("")
         if pipeline.subjects(TEST) and config.inference_on_test_set:
             tested = evaluate_subjects(pipeline, model, pipeline.subjects(TEST), run.test_folder)
+        score_other_splits(pipeline, model, run.test_folder)
         parts = {"Out of fold": pooled, "Ensemble on the test split": tested}
         findings = Findings(
             ". ".join(f"{name}: {part.headline}" for name, part in parts.items() if part.headline),

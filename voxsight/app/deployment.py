@@ -130,10 +130,10 @@ def config_for(model: SavedModel, config: ModelConfigBase | None, settings: dict
     """A config with the model's own settings and plan, and these changes to how it is used."""
     description = model.description
     if config is None:
-        if description["custom_network"] or description["kind"] not in _CONFIG_OF_KIND:
+        if description["custom_network"] or description["custom_inputs"] or description["kind"] not in _CONFIG_OF_KIND:
             # Never imported on the folder's word: a model from a stranger must not run code.
             name = description["model_name"]
-            raise UserError(f"This model has its own network. Name the class that builds it: --model=FILE.py:{name}.")
+            raise UserError(f"This model has its own network or transforms. Name their class: --model=FILE.py:{name}.")
         config = _CONFIG_OF_KIND[description["kind"]]()
     if config.has_custom_network and not description["custom_network"]:
         raise UserError(

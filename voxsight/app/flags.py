@@ -2,7 +2,7 @@
 
 import argparse
 import inspect
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from enum import Enum
 from itertools import pairwise
 from pathlib import Path
@@ -12,6 +12,7 @@ from pydantic.fields import FieldInfo
 
 from voxsight.errors import UserError, did_you_mean
 from voxsight.settings import Settings, SettingsError, field_types, parse_boolean
+from voxsight.training.left_out import LEFT_OUT
 
 
 class Parser(argparse.ArgumentParser):
@@ -33,6 +34,8 @@ class Parser(argparse.ArgumentParser):
         parsed, unknown = self.parse_known_intermixed_args(arguments)
         if unknown:
             name = unknown[0].partition("=")[0]
+            if advice := LEFT_OUT.get(name.removeprefix("--no-").lstrip("-")):
+                raise UserError(f"Voxsight does not have InnerEye's {name}. {advice}")
             raise UserError(f"{name} is not a flag here.{did_you_mean(name, self._option_string_actions)} See --help.")
         return vars(parsed)
 
@@ -44,23 +47,29 @@ def add_model_flags(parser: argparse.ArgumentParser, model_help: str | None) -> 
     parser.add_argument("--extra_code_directory", metavar="DIR", help="The folder that holds that package.")
 
 
-def add_field_flags(
-    parser: argparse.ArgumentParser, config_class: type[Settings], only: set[str] | None = None
-) -> None:
-    """One flag per field, grouped by the class that declares it. Values stay text; the config parses them."""
-    waiting = {name: field for name, field in config_class.model_fields.items() if only is None or name in only}
+def field_groups(config_class: type[Settings]) -> Iterator[tuple[str, dict[str, FieldInfo]]]:
+    """The fields, under the first line of the docstring of the class that declares them."""
+    waiting = dict(config_class.model_fields)
     for owner in reversed(config_class.__mro__):
-        names = [name for name in inspect.get_annotations(owner) if name in waiting]
-        group = parser.add_argument_group((owner.__doc__ or owner.__name__).splitlines()[0].rstrip("."))
-        for name in names:
-            field = waiting.pop(name)
+        if fields := {name: waiting.pop(name) for name in inspect.get_annotations(owner) if name in waiting}:
+            yield (owner.__doc__ or owner.__name__).splitlines()[0].rstrip("."), fields
+
+
+def add_field_flags(
+    parser: argparse.ArgumentParser, config_class: type[Settings], only: Collection[str] | None = None
+) -> None:
+    """One flag per field. Values stay text; the config parses them."""
+    for title, fields in field_groups(config_class):
+        group = parser.add_argument_group(title)
+        for name, field in fields.items():
+            if only is not None and name not in only:
+                continue
             options: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS}
             if bool in field_types(field.annotation):
                 group.add_argument(f"--no-{name}", action="store_false", help=argparse.SUPPRESS, **options)
                 options |= {"nargs": "?", "const": True}
-            group.add_argument(
-                f"--{name}", metavar=_placeholder(field), help=_help(field).replace("%", "%%"), **options
-            )
+            help_text = help_of(field).replace("%", "%%")
+            group.add_argument(f"--{name}", metavar=placeholder_of(field), help=help_text, **options)
 
 
 def _is_boolean(text: str) -> bool:
@@ -71,7 +80,7 @@ def _is_boolean(text: str) -> bool:
     return True
 
 
-def _placeholder(field: FieldInfo) -> str:
+def placeholder_of(field: FieldInfo) -> str:
     types = field_types(field.annotation)
     for kind in types:
         if inspect.isclass(kind) and issubclass(kind, Enum):
@@ -80,9 +89,9 @@ def _placeholder(field: FieldInfo) -> str:
     return next((text for kind, text in placeholders.items() if kind in types), "TEXT")
 
 
-def _help(field: FieldInfo) -> str:
+def help_of(field: FieldInfo) -> str:
     default = field.get_default(call_default_factory=True)
-    if default is None or isinstance(default, list | dict):
+    if default in (None, "") or isinstance(default, list | dict):
         return field.description or ""
     shown = ",".join(map(str, default)) if isinstance(default, tuple) else getattr(default, "name", default)
     return f"{field.description or ''} Default: {shown}."

@@ -8,10 +8,13 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import cloudpickle
+import torch
 
 from voxsight.app import discovery
+from voxsight.data.workers import limit_threads
 from voxsight.parallel.devices import prepare_process
 from voxsight.parallel.launch import launch
+from voxsight.terminal import log
 from voxsight.training.config import ModelConfigBase
 
 Result = TypeVar("Result")
@@ -23,9 +26,15 @@ def on_every_rank(config: ModelConfigBase, work: Callable[..., Result], *argumen
     return launch(config, job, partial(Parcel.of, config), config.output_to.expanduser().absolute())
 
 
-def _prepared(work: Callable[..., Result], *arguments: Any) -> Result:
+def _prepared(work: Callable[..., Result], config: ModelConfigBase, *arguments: Any) -> Result:
     prepare_process()
-    return work(*arguments)
+    limit_threads(config.num_dataload_workers)
+    log.setLevel(config.log_level.name)
+    if config.pl_deterministic:
+        torch.backends.cudnn.benchmark = False
+        torch.use_deterministic_algorithms(True, warn_only=True)
+    with torch.autograd.set_detect_anomaly(config.detect_anomaly):
+        return work(config, *arguments)
 
 
 @dataclass(frozen=True)

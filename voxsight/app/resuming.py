@@ -18,7 +18,8 @@ _BUDGET = {"num_epochs", "max_time"}
 _CHANGEABLE = _BUDGET | {
     *("local_dataset", "output_to", "cache_dir", "generate_report", "webhook_url", "histogram_interval"),
     *("checkpoint_interval", "checkpoints_to_keep", "early_stopping_patience", "early_stopping_min_delta"),
-    *("pl_check_val_every_n_epoch", "breakdown_columns", "inference_on_test_set"),
+    *("pl_check_val_every_n_epoch", "breakdown_columns", "log_level", "num_dataload_workers", "detect_anomaly"),
+    *("inference_on_train_set", "inference_on_val_set", "inference_on_test_set"),
     *DeviceSettings.model_fields,
 }
 

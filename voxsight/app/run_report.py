@@ -1,5 +1,6 @@
 """Presenting a run: its plan in the terminal, and its report page."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from voxsight.data.modes import ModelExecutionMode
 from voxsight.reports.page import Findings, Section, write_page
 from voxsight.reports.plots import curves, picture
 from voxsight.reports.statistics import RESAMPLES
-from voxsight.terminal import console, format_duration, say
+from voxsight.terminal import console, format_duration, log, say
 from voxsight.training.config import ModelConfigBase
 from voxsight.training.model_folder import SavedModel
 from voxsight.training.selection import BestEpoch
@@ -28,7 +29,7 @@ def show_plan(run: Run, config: ModelConfigBase) -> None:
     train, val, test = map(len, split_subjects(config).values())
     say(f"Run: {run.folder}\n{train} training, {val} validation and {test} test subjects. The plan:")
     rows = [row for row in config.plan.rows() if row[0] not in config.plan.details and row[1] != "none"]
-    if not console.is_terminal:
+    if not (console.is_terminal and log.isEnabledFor(logging.INFO)):
         say("\n".join(f"  {name}: {value} ({reason})" for name, value, reason in rows))
         return
     table = Table(box=None)

@@ -31,7 +31,7 @@ from voxsight.training.batches import Stream, seed_globals
 from voxsight.training.callbacks import Callback
 from voxsight.training.checkpoints import Checkpoints
 from voxsight.training.config import ModelConfigBase
-from voxsight.training.evaluation import describe, evaluate_subjects, seen_keys
+from voxsight.training.evaluation import describe, evaluate_subjects, score_other_splits, seen_keys
 from voxsight.training.guard import NonFiniteGuard
 from voxsight.training.loggers import MetricsDataframeLoggers, SummaryWriters
 from voxsight.training.loop import Trainer
@@ -79,7 +79,8 @@ def resume_training(run: Run, config: ModelConfigBase, changes: Mapping[str, Any
     started = time.perf_counter()
     config = restore_config(run, config, changes)
     ranks.on_main(record_config, run, config)
-    ranks.on_main(lambda: [litter.unlink() for litter in run.folder.rglob(f"{PARTIAL_PREFIX}*")])
+    for litter in run.folder.rglob(f"{PARTIAL_PREFIX}*") if ranks.is_main() else ():
+        litter.unlink()
     carry_out(run, config, started)
 
 
@@ -102,6 +103,7 @@ def carry_out(run: Run, config: ModelConfigBase, started: float, callbacks: Sequ
             say(f"Testing the weights of epoch {best.epoch}...")
             findings = evaluate_subjects(pipeline, model, pipeline.subjects(TEST), run.test_folder)
             findings = replace(findings, headline=f"Test: {findings.headline}")
+        score_other_splits(pipeline, model, run.test_folder)
         ranks.on_main(_report, run, trainer, best, findings, model)
         seconds = {"prepare": prepared - started, "train": trainer.state.seconds, "test": time.perf_counter() - trained}
         precision = str(choose_dtype(config)).removeprefix("torch.")
@@ -164,12 +166,13 @@ def _report(run: Run, trainer: Trainer, best: BestEpoch, findings: Findings, mod
     curves = training_section(trainer.state, best) if config.generate_report else None
     titles = {"title": type(config).__name__, "subtitle": run.folder.name}
     write_report(run.report, config, findings, **titles, splits=split_subjects(config), model=model, training=curves)
+    config.generate_custom_report(run.folder, "default")
 
 
 def _initialise(config: ModelConfigBase, network: nn.Module) -> None:
     config.pipeline.initialise(network)
-    if config.local_weights_path:
-        fresh = SavedModel.open(config.local_weights_path).transfer_to(network)
+    if start := SavedModel.named_by(config):
+        fresh = start.transfer_to(network)
         say(f"Fine-tuning {config.local_weights_path}." + (f" These start afresh: {', '.join(fresh)}." * bool(fresh)))
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import pandas as pd
 
+from voxsight.app.decathlon import with_downloaded_data
 from voxsight.app.launching import Parcel
 from voxsight.app.resuming import settings_of
 from voxsight.app.run_folder import Run, require_outputs_outside
@@ -42,7 +43,7 @@ def tune(config: ModelConfigBase, search: Mapping[str, Choices], trials: int = 8
 
     For each field, `search` has a list of values, or text: `0.001..0.1` for a range, `a|b` for a choice.
     """
-    config = config.changed(launcher="ray", inference_on_test_set=False, generate_report=False)
+    config = with_downloaded_data(config).changed(launcher="ray", inference_on_test_set=False, generate_report=False)
     keep_private(config)
     ray_tune = import_extra("ray.tune", "ray")
     space = {name: _domain(ray_tune, config, name, choices) for name, choices in search.items()}

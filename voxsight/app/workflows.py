@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from voxsight.app import cross_validation
+from voxsight.app.decathlon import with_downloaded_data
 from voxsight.app.deployment import config_for, evaluate_into
 from voxsight.app.discovery import create_config
 from voxsight.app.launching import on_every_rank
@@ -34,6 +35,7 @@ def train(config: ModelConfigBase) -> Run:
     config = config.unplanned_copy()
     with announcing(config.webhook_url if speaks_for_the_job() else None, type(config).__name__) as announcement:
         choose_dtype(config)
+        config = with_downloaded_data(config)
         require_outputs_outside(config)
         if config.train:
             config.validate()
@@ -95,9 +97,8 @@ def _go_on(config: ModelConfigBase, run: Run, changes: dict[str, Any]) -> Run:
 
 
 def _evaluate_only(config: ModelConfigBase) -> Run:
-    if config.local_weights_path is None:
+    if (model := SavedModel.named_by(config)) is None:
         raise UserError("--no-train needs a model. Give its folder with --local_weights_path.")
-    model = SavedModel.open(config.local_weights_path)
     set_by_user = config.model_fields_set & {*config.prediction_fields, *config.evaluation_fields}
     config = config_for(model, config, {name: getattr(config, name) for name in set_by_user})
     config.pipeline.evaluation_subjects()

@@ -12,6 +12,7 @@ import numpy as np
 import platformdirs
 
 from voxsight.files import PARTIAL_PREFIX, digest
+from voxsight.imaging.arrays import reading_numpy
 
 # Raise this whenever the same inputs would be preprocessed differently.
 _PREPROCESSING_VERSION = 1
@@ -24,7 +25,8 @@ class CacheEntry:
 
     def __getitem__(self, name: str) -> np.ndarray:
         # Mapped anew on each use: a thousand subjects must not hold a thousand open files.
-        return np.load(self.folder / f"{name}.npy", mmap_mode="r", allow_pickle=False)
+        with reading_numpy:
+            return np.load(self.folder / f"{name}.npy", mmap_mode="r", allow_pickle=False)
 
 
 class ArrayCache:

@@ -17,6 +17,7 @@ TRAIN, VAL, TEST = ModelExecutionMode.TRAIN, ModelExecutionMode.VAL, ModelExecut
 Part = TypeVar("Part")
 GROUP = "group"
 GROUP_COLUMNS = (GROUP, "groupID")
+INSTITUTION = "institutionId"
 SPLITS_FILE = "splits.csv"
 
 _SPLIT_NAMES = {
@@ -71,6 +72,21 @@ class DatasetSplits:
             for subject in self.subjects(mode)
         ]
         return pd.DataFrame(rows, columns=[SUBJECT, GROUP, "split"])
+
+    def restrict_subjects(self, pattern: str) -> "DatasetSplits":
+        """Keep the first few of each split: `N`, or `train,val,test` as in `20,,5`. One `+` gets those dropped."""
+        limits = pattern.split(",") * (1 if "," in pattern else 3)
+        if len(limits) != 3 or limits.count("+") > 1:
+            raise UserError(f"restrict_subjects={pattern} needs one number or three, with at most one +.")
+        kept, dropped = [], []
+        for mode, limit in zip((TRAIN, VAL, TEST), limits, strict=True):
+            first = sorted(self.subjects(mode))[: int(limit) if limit.isdigit() else None]
+            kept.append(self[mode][is_kept := self[mode][self.subject_column].isin(first)])
+            dropped.append(self[mode][~is_kept])
+        train, val, test = (
+            pd.concat([rows, *dropped * (limit == "+")]) for rows, limit in zip(kept, limits, strict=True)
+        )
+        return DatasetSplits(train, val, test, self.subject_column, self.group_column, allow_empty=True)
 
     def get_k_fold_cross_validation_splits(
         self, n_splits: int, random_seed: int = 0, *, strata: Mapping[str, Hashable] | None = None
@@ -142,6 +158,36 @@ class DatasetSplits:
         return cls.from_subject_ids(
             df, ids[TRAIN], ids[TEST], ids[VAL], subject_column=subject_column, group_column=group_column
         )
+
+    @classmethod
+    def from_institutions(
+        cls,
+        df: pd.DataFrame,
+        proportion_train: float,
+        proportion_test: float,
+        proportion_val: float,
+        subject_column: str = SUBJECT,
+        shuffle: bool = True,
+        random_seed: int = 0,
+        exclude_institutions: Iterable[str] | None = None,
+        institutions_for_test_only: Iterable[str] | None = None,
+        subject_ids_for_test_only: Iterable[str] | None = None,
+    ) -> "DatasetSplits":
+        """Each `institutionId` gives each split its share."""
+        if INSTITUTION not in df:
+            raise UserError(f"from_institutions needs a column '{INSTITUTION}'.")
+        df = df.drop(_rows_with(df, INSTITUTION, exclude_institutions or []).index)
+        only_test = _rows_with(df, INSTITUTION, institutions_for_test_only or []).index
+        only_test = only_test.union(_rows_with(df, subject_column, subject_ids_for_test_only or []).index)
+        rest = cls.from_proportions(
+            df.drop(only_test),
+            *(proportion_train, proportion_test, proportion_val),
+            subject_column=subject_column,
+            shuffle=shuffle,
+            random_seed=random_seed,
+            strata=dict(zip(df[subject_column], df[INSTITUTION], strict=True)),
+        )
+        return cls(rest.train, rest.val, pd.concat([rest.test, df.loc[only_test]]), subject_column, rest.group_column)
 
 
 def groups_of(rows: pd.DataFrame, subject_column: str, group_column: str | None) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Formats without geometry: NumPy, HDF5 and pictures."""
 
 import math
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,6 +12,9 @@ from voxsight.errors import FileError
 from voxsight.imaging.geometry import Grid, Volume, shape_of
 from voxsight.imaging.limits import check_size, check_zip, reading
 from voxsight.imaging.paths import split_selector
+
+# NumPy reads a header with `ast`, which in Python 3.11 fails now and then if two threads are in it at once.
+reading_numpy = threading.Lock()
 
 
 def volume_from_array(array: np.ndarray) -> Volume:
@@ -29,9 +33,10 @@ def read_arrays(path: Path, names: Sequence[str]) -> dict[str, np.ndarray]:
 
 
 def read_numpy(path: Path) -> Volume:
-    array = np.load(path, mmap_mode="r", allow_pickle=False)
+    with reading_numpy:
+        array = np.load(path, mmap_mode="r", allow_pickle=False)
     if isinstance(array, np.lib.npyio.NpzFile):
-        with array as archive:
+        with array as archive, reading_numpy:
             if len(archive.files) != 1:
                 raise FileError(path, f"It holds {len(archive.files)} arrays.", "Save one array per file.")
             with archive.zip.open(archive.zip.namelist()[0]) as member:  # type: ignore[union-attr]

@@ -43,3 +43,17 @@ def is_hounsfield(lowest_values: Sequence[float]) -> bool:
 def standardise(values: torch.Tensor, mean: float, spread: float) -> torch.Tensor:
     """A z-score, in place. Its tails are compressed and not cut, so that a small bright lesion stays visible."""
     return values.sub_(mean).div_(spread * _KNEE).asinh_().mul_(_KNEE).clamp_(-_LIMIT, _LIMIT)
+
+
+def otsu_threshold(values: np.ndarray) -> float:
+    import SimpleITK
+
+    finder = SimpleITK.OtsuThresholdImageFilter()
+    finder.Execute(SimpleITK.GetImageFromArray(values.astype(np.float32).reshape(1, -1)))
+    return finder.GetThreshold()
+
+
+def median_and_spread(values: np.ndarray) -> tuple[float, float]:
+    """The spread is the standard deviation of a normal distribution with the same quartiles."""
+    low, median, high = np.percentile(values, [25, 50, 75])
+    return float(median), float((high - low) / 1.349)

@@ -42,7 +42,7 @@ class DataParallelModel(nn.DataParallel[Any]):
     def get_input_tensors(self, item: Any) -> list[Any]:
         return self.get_module().get_input_tensors(item)  # type: ignore[operator]
 
-    def forward(self, *inputs: Any) -> PerDevice:  # type: ignore[override]
+    def forward(self, *inputs: Any) -> PerDevice:
         count = batch_size(inputs)
         devices = self._devices[:count]
         edges = [0, *accumulate(len(range(number, count, len(devices))) for number in range(len(devices)))]

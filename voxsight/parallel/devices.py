@@ -126,6 +126,7 @@ def choose_dtype(settings: DeviceSettings) -> torch.dtype:
 def prepare_process() -> None:
     """Process-wide settings that training speed depends on."""
     torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
+    torch.backends.cudnn.benchmark = True  # Patches and windows have one size, so the search is made once.
     if platform.libc_ver()[0] == "glibc":
         # Otherwise each step's activations go back to the kernel, and the next step pays to fault them in again.
         libc = ctypes.CDLL(None)

@@ -117,7 +117,7 @@ class _Sum(torch.autograd.Function):
         return result
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+    def backward(context: Any, gradient: torch.Tensor) -> torch.Tensor:
         return _Sum.apply(gradient)
 
 

@@ -5,11 +5,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from voxsight.data.modes import ModelExecutionMode
+from voxsight.errors import TrainingError
+from voxsight.parallel.devices import choose_device
 from voxsight.scalar.augmentation import augment_images
+from voxsight.scalar.config import ScalarModelBase
 from voxsight.scalar.dataset import Cases
 from voxsight.scalar.features import encode_categories, encode_numbers
 from voxsight.scalar.images import ImageStore, PreparedImages
-from voxsight.scalar.plan import ScalarPlan
+from voxsight.training.transforms import apply
 
 Random = np.random.Generator | None
 
@@ -20,13 +24,16 @@ _BLANKED_SHARE = 0.05
 class Batcher:
     def __init__(
         self,
-        plan: ScalarPlan,
+        config: ScalarModelBase,
         cases: Cases,
         labels_NPO: np.ndarray,
         images: ImageStore | PreparedImages | None,
-        device: torch.device,
+        mode: ModelExecutionMode,
     ) -> None:
-        self.plan, self.cases, self.images, self.device = plan, cases, images, device
+        """`mode` is that of the batches that are not for training."""
+        self.plan = plan = config.plan
+        self.cases, self.images, self.device, self.mode = cases, images, choose_device(config), mode
+        self.transforms = config.get_image_transform(), config.get_segmentation_transform()
         self.labels_NPO = torch.tensor(labels_NPO, dtype=torch.float32)
         self.numbers_VF = encode_numbers(cases.numbers_VF, plan.scales)
         self.codes_VF = encode_categories(cases.categories_VF, plan.categories)
@@ -52,15 +59,21 @@ class Batcher:
             "missing_markers": missing_VF,
         }
         return {name: torch.from_numpy(values).float() for name, values in columns.items()} | self._images(
-            visits, image_rng or rng
+            visits, image_rng or rng, ModelExecutionMode.TRAIN if rng else self.mode
         )
 
-    def _images(self, visits: np.ndarray, rng: Random) -> dict[str, torch.Tensor]:
+    def _images(self, visits: np.ndarray, rng: Random, mode: ModelExecutionMode) -> dict[str, torch.Tensor]:
         if self.images is None:
             return {}
         files = [self.cases.image_files[visit] for visit in visits]
         images = self.images.take(list(filter(None, files))).to(self.device).float()
         images = augment_images(images, self.plan, rng) if rng else images
+        channels = images.shape[1] - bool(self.plan.layout.mask_column)
+        for part, transforms in zip((images[:, :channels], images[:, channels:]), self.transforms, strict=True):
+            for image in part if transforms[mode] and part.numel() else ():
+                if (result := torch.as_tensor(apply(transforms[mode], image))).shape != image.shape:
+                    raise TrainingError("A transform must keep the image's size. Set that with image_size.")
+                image.copy_(result.clone())
         if not all(files):
             present, images = images, images.new_zeros(len(files), *self.images.shape)
             images[torch.tensor(list(map(bool, files)))] = present

@@ -4,6 +4,7 @@ from pydantic import Field, PositiveInt
 
 from voxsight.settings import Choice, SettingsError, Share
 from voxsight.training.config import ModelConfigBase
+from voxsight.training.transforms import ModelTransformsPerExecutionMode, Transform
 
 if TYPE_CHECKING:
     from voxsight.scalar.pipeline import ScalarPipeline
@@ -19,6 +20,13 @@ class ScalarLoss(Choice):
     CustomRegression = "CustomRegression"
 
 
+def get_non_image_features_dict(
+    default_channels: list[str], specific_channels: dict[str, list[str]] | None = None
+) -> dict[str, list[str]]:
+    """A value for `non_image_feature_channels`."""
+    return {**(specific_channels or {}), "Default": default_channels}
+
+
 class ScalarModelBase(ModelConfigBase):
     """Classes and numbers"""
 
@@ -26,6 +34,13 @@ class ScalarModelBase(ModelConfigBase):
         *ModelConfigBase.prediction_fields,
         "subject_column",
         "decision_threshold",
+    )
+
+    input_hooks: ClassVar[tuple[str, ...]] = (
+        "get_image_transform",
+        "get_segmentation_transform",
+        "get_label_transform",
+        "pre_process_dataset_dataframe",
     )
 
     label_value_column: Annotated[list[str], Field(min_length=1)] = ["label"]
@@ -44,8 +59,8 @@ class ScalarModelBase(ModelConfigBase):
     """The column that tells a subject's rows apart, where it has several."""
     image_channels: list[str] | None = None
     """The rows whose images are stacked, in order. Unset: all that have one."""
-    label_channels: Annotated[list[str], Field(max_length=1)] | None = None
-    """The row that holds the label. Unset: any."""
+    label_channels: list[str] | None = None
+    """The row that holds the label, or the rows whose values get_label_transform combines. Unset: any."""
     non_image_feature_channels: list[str] | dict[str, list[str]] | None = None
     """The rows that hold the input columns: one list, or a list for each column and for 'Default'. Unset: all."""
     expected_column_values: list[tuple[str, str]] | None = None
@@ -83,6 +98,18 @@ class ScalarModelBase(ModelConfigBase):
 
         return TargetLoss(self)
 
+    def get_image_transform(self) -> ModelTransformsPerExecutionMode:
+        """Functions of one visit's images, (C, Z, Y, X) at `image_size`. They come after the built-in augmentation."""
+        return ModelTransformsPerExecutionMode()
+
+    def get_segmentation_transform(self) -> ModelTransformsPerExecutionMode:
+        """The same for its mask."""
+        return ModelTransformsPerExecutionMode()
+
+    def get_label_transform(self) -> Transform:
+        """A function, or several in turn, from the list of a subject's numbers in `label_channels` to its label."""
+        return None
+
     def create_pipeline(self) -> "ScalarPipeline":
         from voxsight.scalar.pipeline import ScalarPipeline
 
@@ -99,6 +126,10 @@ class ScalarModelBase(ModelConfigBase):
             raise SettingsError(f"{', '.join(repeated)} is named twice among the label and input columns.")
         if strangers := set(self.regression_columns) - set(self.label_value_column):
             raise SettingsError(f"regression_columns names {', '.join(strangers)}, which label_value_column does not.")
+        if len(self.label_channels or []) > 1 and not self.get_label_transform():
+            raise SettingsError(
+                "Several label_channels need a get_label_transform, such as LabelTransformation.difference."
+            )
         if self.class_names and len(self.label_value_column) > 1:
             raise SettingsError("class_names needs a single label column.")
         if self.pretrained_encoder and self.has_custom_network:

@@ -12,7 +12,9 @@ from voxsight.data.cells import canonical, is_blank, parse_numbers
 from voxsight.errors import Fault
 from voxsight.files import digest
 from voxsight.scalar.config import ScalarModelBase
+from voxsight.scalar.label_transforms import LabelTransformation
 from voxsight.scalar.plan import Layout, Source
+from voxsight.training.transforms import apply
 
 _MOST_CELLS_NAMED, _TELLING_VALUES = 8, 8
 
@@ -88,12 +90,11 @@ class CaseReader:
         for row in self.table.index[self.table.duplicated(keys)]:
             self.fault(row, f"Row {row} repeats its {' and '.join(keys)}.", fix)
         self.table = self.table.drop_duplicates(keys)
-        label_rows = self.table
-        if self.config.label_channels:
-            label_rows = label_rows[label_rows[layout.channel_column] == self.config.label_channels[0]]
+        channels = self.config.label_channels or []
+        label_rows = [self.table[self.table[layout.channel_column] == channel] for channel in channels] or [self.table]
         cases = self.cases(
             starts=np.arange(len(self.subjects) + 1),
-            label_cells=self.one_label_each(label_rows, "Give it one label."),
+            label_cells=self.labels_from(label_rows, "Give it one label."),
             target_visits_NP=np.zeros((len(self.subjects), 1), int),
         )
         for subject, files in zip(self.subjects, cases.image_files, strict=True):
@@ -140,7 +141,21 @@ class CaseReader:
             self.warnings.append(f"'{column}' is infinite in {infinite} rows. These cells are taken as blank.")
         return numbers.replace([np.inf, -np.inf], np.nan)
 
-    def one_label_each(self, rows: pd.DataFrame, fix: str) -> pd.DataFrame:
+    def labels_from(self, channels: list[pd.DataFrame], fix: str) -> pd.DataFrame:
+        """Each subject's label in the rows of one channel, or what `get_label_transform` makes of several."""
+        tables, transform = [self._one_label_each(rows, fix) for rows in channels], self.config.get_label_transform()
+        if transform in (None, LabelTransformation.identity):
+            return tables[0]
+        labels = {}
+        for column in tables[0]:
+            parsed = [parse_numbers(table[column]) for table in tables]
+            for subject, cell in pd.concat([unreadable for _, unreadable in parsed]).items():
+                self.faults.append(Fault(subject, self.path, f"Its '{column}' is '{cell}'.", "Write a number."))
+            rows = np.transpose([numbers for numbers, _ in parsed]).tolist()
+            labels[column] = ["" if np.isnan(row).any() else repr(float(apply(transform, row))) for row in rows]
+        return pd.DataFrame(labels, tables[0].index, dtype=object)
+
+    def _one_label_each(self, rows: pd.DataFrame, fix: str) -> pd.DataFrame:
         """Each subject's label among these rows, which may repeat it or leave it blank."""
         labels = {}
         for column in self.config.label_value_column:

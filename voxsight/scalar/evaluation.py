@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from voxsight.data.modes import ModelExecutionMode
 from voxsight.data.splits import GROUP, TEST
 from voxsight.data.tables import read_table, write_table
 from voxsight.reports.breakdown import write_breakdown
@@ -38,11 +39,12 @@ def conclude(
         chosen = [outcome.only(pd.Index(outcome.subjects).isin(rows.index)) for outcome in results]
         return with_intervals(score_table(chosen), chosen, rows[GROUP]).reset_index()
 
+    split = next((mode.value for mode in ModelExecutionMode if folder.name == mode.value), TEST.value)
     table = write_outputs(folder, results, about.get("fold", config.cross_validation_split_index))
     columns = ["prediction_target", "subject", "model_output", "label", "epoch", "cross_validation_split_index"]
-    write_table(folder / "metrics.csv", table.assign(epoch=_EPOCH)[columns].assign(data_split=TEST.value))
+    write_table(folder / "metrics.csv", table.assign(epoch=_EPOCH)[columns].assign(data_split=split))
     summary = summarise(about)
-    write_table(folder / "metrics_aggregates.csv", summary.assign(data_split=TEST.value, epoch=_EPOCH))
+    write_table(folder / "metrics_aggregates.csv", summary.assign(data_split=split, epoch=_EPOCH))
     breakdown = write_breakdown(folder, about, summarise)
     return report.findings(results, summary, breakdown, in_full=config.generate_report, explain=explain)
 

@@ -16,7 +16,7 @@ from voxsight.scalar.config import ScalarModelBase
 from voxsight.scalar.plan import Layout, Source
 
 _NEVER_INPUTS = (*GROUP_COLUMNS, SOURCE, "split")
-_MOST_CATEGORIES = 50
+_MOST_CATEGORIES, _LONGEST_PATH = 50, 250
 
 
 def named_columns(config: ScalarModelBase) -> list[str]:
@@ -102,5 +102,7 @@ def _holds_images(cells: pd.Series, data_sets: Sequence[DataSource]) -> bool:
     """By their suffix, or as DICOM folders. Few distinct cells are categories that folders are named after."""
     if all(image_suffix(Path(cell)) for cell in cells.head(100)):
         return True
-    paths = [path_in(source.folder, cell) for source in data_sets for cell in cells.head(3) if len(cell) < 250]
+    paths = [
+        path_in(source.folder, cell) for source in data_sets for cell in cells.head(3) if len(cell) < _LONGEST_PATH
+    ]
     return cells.nunique() > len(cells) / 2 and any(is_dicom(path) and holds_dicom(path) for path in paths)

@@ -13,12 +13,11 @@ from torch import nn
 from voxsight.data.cells import is_blank
 from voxsight.data.sources import SOURCE, join_tables
 from voxsight.data.splits import GROUP, GROUP_COLUMNS, TRAIN, VAL
-from voxsight.data.tables import name_some, path_in, read_table, require_filled, require_no_summary
+from voxsight.data.tables import name_some, path_in, read_table, require_columns, require_filled, require_no_summary
 from voxsight.errors import Fault, UserError, refuse
 from voxsight.files import digest
 from voxsight.imaging.geometry import Volume
 from voxsight.parallel import ranks
-from voxsight.parallel.devices import choose_device
 from voxsight.reports.page import Findings
 from voxsight.scalar import description
 from voxsight.scalar.batches import Batcher
@@ -57,6 +56,10 @@ class ScalarPipeline(Pipeline[ScalarModelBase, ScalarPlan]):
     reader_type = CaseReader
 
     def read_table(self, path: Path) -> pd.DataFrame:
+        if self.config.edits_tables:
+            table = self.config.edited(read_table(path))
+            require_columns(path, table.columns, self.required_columns())
+            return table
         return read_table(path, self.required_columns(), optional=[self.config.channel_column, GROUP])
 
     def read_images(self, folder: Path, files: Files) -> list[Volume]:
@@ -188,11 +191,13 @@ class ScalarPipeline(Pipeline[ScalarModelBase, ScalarPlan]):
             if fingerprints
             else None
         )
-        return self.batcher_type(plan, self.cases, self.labels_NPO, images, choose_device(self.config))
+        return self.batcher_type(self.config, self.cases, self.labels_NPO, images, VAL)
 
     def training_batch(self, position: int) -> dict[str, Any]:
         seed, size, pool = self.config.seed, self.plan.train_batch_size, self._training_indices
-        places = drawn_indices(seed, len(pool), own_samples(position, size), self._cumulative_chances)
+        places = drawn_indices(
+            seed if self.config.shuffle else None, len(pool), own_samples(position, size), self._cumulative_chances
+        )
         return self.batcher.batch(pool[places], random_stream(seed, Stream.SAMPLE, position, ranks.rank()))
 
     def validation_batches(self) -> Sequence[dict[str, Any]]:

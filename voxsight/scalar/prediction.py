@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import nn
 
+from voxsight.data.modes import ModelExecutionMode
 from voxsight.data.workers import one_ahead
 from voxsight.errors import Fault, FileError
 from voxsight.imaging.geometry import Volume
 from voxsight.parallel import ranks
 from voxsight.parallel.data_parallel import gathered
-from voxsight.parallel.devices import choose_device
 from voxsight.scalar.batches import Batcher
 from voxsight.scalar.config import ScalarModelBase
 from voxsight.scalar.dataset import Cases
@@ -56,9 +56,7 @@ class Predictor:
         self.plan = self.configs[0].plan
         self.shape = (*self.cases.target_visits_NP.shape, len(self.plan.output_names))
         self.batchers: list[Batcher] = [
-            config.pipeline.batcher_type(
-                config.plan, self.cases, np.full(self.shape, np.nan), None, choose_device(config)
-            )
+            config.pipeline.batcher_type(config, self.cases, np.full(self.shape, np.nan), None, ModelExecutionMode.TEST)
             for config in self.configs
         ]
 

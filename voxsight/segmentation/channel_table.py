@@ -24,9 +24,10 @@ _LABEL_NAMES = ("label", "labels", "seg", "segmentation")
 _DICOM_STRUCTURES = 0
 
 
-def read_channel_table(path: Path) -> tuple[pd.DataFrame, dict[str, Rows]]:
+def read_channel_table(path: Path, config: SegmentationModelBase | None = None) -> tuple[pd.DataFrame, dict[str, Rows]]:
     """A dataset.csv, and its files by subject and channel."""
     table = read_table(path, [SUBJECT, _PATH, _CHANNEL], optional=[GROUP])
+    table = config.edited(table) if config else table
     require_no_summary(path, table, SUBJECT)
     for column in (SUBJECT, _PATH, _CHANNEL):
         require_filled(path, table, column)
@@ -43,7 +44,7 @@ def rows_faults(subject: str, rows: Rows, wanted: Sequence[str], path: Path) -> 
 
 
 def from_table(path: Path, config: SegmentationModelBase, cache: ArrayCache) -> Catalogue:
-    table, files = read_channel_table(path)
+    table, files = read_channel_table(path, config)
     paths = {name: [one for rows in files.values() for one in rows.get(name, [])] for name in table[_CHANNEL].unique()}
     looks = {name: _look_at(name, own) for name, own in paths.items()}
     images, structures, mask_id = _assign_roles(config, {name: is_label for name, (is_label, _) in looks.items()}, path)

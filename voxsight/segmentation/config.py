@@ -4,6 +4,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from voxsight.settings import Choice, Settings, SettingsError, Share
 from voxsight.training.config import ModelConfigBase
+from voxsight.training.transforms import ModelTransformsPerExecutionMode
 
 if TYPE_CHECKING:
     from voxsight.segmentation.pipeline import SegmentationPipeline
@@ -11,6 +12,8 @@ if TYPE_CHECKING:
     from voxsight.training.steps import LossFunction
 
 Names = Annotated[list[str], Field(min_length=1)]
+Size = tuple[PositiveInt, PositiveInt, PositiveInt]
+Percent = Annotated[float, Field(ge=0, le=100)]
 Byte = Annotated[int, Field(ge=0, le=255)]
 
 
@@ -25,6 +28,18 @@ class PhotometricNormalizationMethod(Choice):
     Unchanged = "None"
     SimpleNorm = "Simple Norm"
     CtWindow = "CT Window"
+    MriWindow = "MRI Window"
+    TrimmedNorm = "Trimmed Norm"
+
+
+class PaddingMode(Choice):
+    Zero = "constant"
+    Edge = "edge"
+
+
+class Architecture(Choice):
+    UNet3D = "UNet3D"
+    UNet2D = "UNet2D"
 
 
 class MixtureLossComponent(NamedTuple):
@@ -43,6 +58,24 @@ class SliceExclusionRule(NamedTuple):
     higher_class: str
     lower_class: str
     higher_dominates: bool
+
+
+def equally_weighted_classes(foreground_classes: list[str], background_weight: float | None = None) -> list[float]:
+    """A value for `class_weights`."""
+    count = len(foreground_classes)
+    background = 1 / (count + 1) if background_weight is None else background_weight
+    return [background, *[(1 - background) / count] * count]
+
+
+class WindowSettings(Settings):
+    """Windows in prediction"""
+
+    test_crop_size: Size | None = None
+    """The window (Z, Y, X), for a named architecture or your own network. Unset: crop_size."""
+    inference_stride_size: Size | None = None
+    """The longest step from one window to the next. Unset: half a window."""
+    inference_batch_size: PositiveInt | None = None
+    """Windows that go through the network together. Unset: two, or more if they are small."""
 
 
 class MaskSettings(Settings):
@@ -100,11 +133,12 @@ class DicomSettings(Settings):
                 raise SettingsError(f"{name} needs one entry for each of {structures}.")
 
 
-class SegmentationModelBase(DicomSettings, MaskSettings, ModelConfigBase):
+class SegmentationModelBase(DicomSettings, MaskSettings, WindowSettings, ModelConfigBase):
     """Segmentation"""
 
     prediction_fields: ClassVar[tuple[str, ...]] = (
         *ModelConfigBase.prediction_fields,
+        *WindowSettings.model_fields,
         *MaskSettings.model_fields,
         *DicomSettings.model_fields,
     )
@@ -114,6 +148,10 @@ class SegmentationModelBase(DicomSettings, MaskSettings, ModelConfigBase):
         *("structure_names", "allow_incomplete_labels", "empty_structures_are_absent"),
     )
 
+    input_hooks: ClassVar[tuple[str, ...]] = ("get_full_image_sample_transforms",)
+
+    download_decathlon_task: str | None = None
+    """In place of local_dataset, download a Medical Segmentation Decathlon task, such as Prostate or Hippocampus."""
     image_channels: Names | None = None
     """The image channels that the network sees, in order. Unset: all that the data set has."""
     ground_truth_ids: Names | None = None
@@ -130,14 +168,32 @@ class SegmentationModelBase(DicomSettings, MaskSettings, ModelConfigBase):
     """The dataset.csv channel outside which everything is background."""
     working_spacing: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None
     """The voxel size in mm (Z, Y, X) at which the network works. Masks always come back on the input's grid."""
+    dataset_expected_spacing_xyz: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None
+    """Refuse a scan whose spacing, here as (X, Y, Z), is more than 0.1 mm off."""
     norm_method: PhotometricNormalizationMethod | None = None
-    """Simple Norm is a z-score within each scan. CT Window maps one fixed range of values for all scans."""
+    """Simple Norm is a z-score within each scan. CT Window maps one range for all. The others find each's."""
     level: float | None = None
     """CT Window: the centre of the range. Unset: taken from the training structures."""
     window: PositiveFloat | None = None
     """CT Window: the width of the range. Unset: taken from the training structures."""
-    crop_size: tuple[PositiveInt, PositiveInt, PositiveInt] | None = None
+    output_range: tuple[float, float] = (-1.0, 1.0)
+    """What a set CT Window, MRI Window and Trimmed Norm map their range to."""
+    sharpen: PositiveFloat = 0.9
+    """MRI Window, Trimmed Norm: the robust standard deviations that the range reaches from the median."""
+    tail: list[PositiveFloat] | None = None
+    """MRI Window: for each channel, how much further the range reaches upwards. Unset: 1."""
+    trim_percentiles: tuple[Percent, Percent] = (1.0, 99.0)
+    """Trimmed Norm: the voxels from which the median and the deviation are taken."""
+    crop_size: Size | None = None
     """The training patch, in working voxels (Z, Y, X)."""
+    padding_mode: PaddingMode = PaddingMode.Zero
+    """What fills a patch beyond the image."""
+    architecture: Architecture | None = None
+    """A U-Net as InnerEye sized it, with batch normalisation. Unset: the planner's."""
+    kernel_size: PositiveInt = 3
+    """Of a named architecture."""
+    num_downsampling_paths: PositiveInt = 4
+    """How often a named architecture halves its input."""
     class_weights: list[Share] | None = None
     """The chance of centring a patch on each structure. The first entry is the chance of a patch anywhere."""
     feature_channels: Annotated[list[PositiveInt], Field(min_length=1)] | None = None
@@ -166,6 +222,14 @@ class SegmentationModelBase(DicomSettings, MaskSettings, ModelConfigBase):
 
         return create_loss(self, self.plan.labels)
 
+    def get_full_image_sample_transforms(self) -> ModelTransformsPerExecutionMode:
+        """Functions of a whole scan's `Sample`, after its normalisation and before a patch is cut."""
+        return ModelTransformsPerExecutionMode()
+
+    def get_cropped_image_sample_transforms(self) -> ModelTransformsPerExecutionMode:
+        """Functions of a training patch's `Sample`. Validation has no patches, and gives them its whole scans."""
+        return ModelTransformsPerExecutionMode()
+
     def create_pipeline(self) -> "SegmentationPipeline":
         from voxsight.segmentation.pipeline import SegmentationPipeline
 
@@ -173,6 +237,14 @@ class SegmentationModelBase(DicomSettings, MaskSettings, ModelConfigBase):
 
     def validate(self) -> None:  # type: ignore[override]
         super().validate()
+        if self.kernel_size % 2 == 0 or (
+            (self.kernel_size, self.num_downsampling_paths) != (3, 4) and not self.architecture
+        ):
+            raise SettingsError("kernel_size must be odd, and it and num_downsampling_paths need an architecture.")
+        if self.architecture and self.has_custom_network:
+            raise SettingsError("architecture does nothing in a config with its own create_model.")
+        if self.get_cropped_image_sample_transforms().test:
+            raise SettingsError("The test cuts no patches. Move that transform to get_full_image_sample_transforms.")
         if (self.level is None) != (self.window is None):
             raise SettingsError("Set level and window together.")
         if self.window and self.norm_method not in (None, PhotometricNormalizationMethod.CtWindow):

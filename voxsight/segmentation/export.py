@@ -22,8 +22,9 @@ def describe_graph(network: torch.nn.Module, plan: SegmentationPlan, calibration
             "Normalise each channel. 'CT Window': clip to [low, high], subtract mean, divide by spread. "
             "'Simple Norm': take the mean and standard deviation of the (masked) voxels clipped to their 0.5 and 99.5 "
             "percentiles, form the z-score, and use 3 * asinh(z / 3), clipped to [-10, 10]. 'None': leave as it is.",
+            "'MRI Window' and 'Trimmed Norm': as docs/innereye.md defines them, with reach for sharpen and tail.",
             "Resize to round(voxels * spacing / working_spacing) per axis, linearly, with anti-aliasing.",
-            f"Cut windows of crop_size that overlap by at least {TEST_OVERLAP:.0%}. Centre a smaller image on zeros.",
+            f"Cut windows of crop_size that overlap by at least {TEST_OVERLAP:.0%}. Centre a smaller image in padding.",
         ],
         after=[
             "Average the windows' logits with Gaussian weights, whose standard deviation is a sixth of the window.",
@@ -32,7 +33,8 @@ def describe_graph(network: torch.nn.Module, plan: SegmentationPlan, calibration
             "Class i has the value class_values[i], which structures lists. Undo the swaps and flips.",
         ],
         constants=plan.model_dump(
-            mode="json", include={"image_channels", "mask_id", "normalisation", "working_spacing", "crop_size"}
+            mode="json",
+            include={"image_channels", "mask_id", "normalisation", "working_spacing", "crop_size", "padding_mode"},
         )
         | {
             "class_values": plan.labels.class_values,

@@ -7,7 +7,7 @@ slab by slab, so memory does not grow as classes times voxels. Axes: K classes, 
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -17,14 +17,18 @@ from torch import nn
 from voxsight.imaging.geometry import Box
 from voxsight.imaging.resizing import axis_weights, mix_axes, support
 from voxsight.parallel.placement import device_of
+from voxsight.segmentation.config import WindowSettings
 from voxsight.segmentation.plan import SegmentationPlan
 from voxsight.segmentation.postprocessing import PostProcessing
 from voxsight.segmentation.preprocessing import preprocess
 from voxsight.segmentation.subjects import Scan
-from voxsight.segmentation.windows import TEST_OVERLAP, blended_logits
+from voxsight.segmentation.transforms import transformed
+from voxsight.segmentation.windows import Tiling, blended_logits, prediction_tiling
+from voxsight.training.transforms import Transform
 
 _VALUES_PER_BLOCK, _VALUES_PER_SLAB = 2**28, 2**22
 _AUGMENTATION_ZOOMS = (1.0, 0.92, 1.08)
+_LEAST_ZOOM, _ZOOM_STEP, _FURTHEST_ZOOM = 1.25, 1.15, 2.0
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ class _View:
     """One network's look at one scan. An ensemble, or test-time augmentation, averages several."""
 
     model: Callable[[torch.Tensor], torch.Tensor]
-    window: Sequence[int]
+    tiling: Tiling
     image_CZYX: torch.Tensor
     weights_zyx: list[torch.Tensor]
 
@@ -50,7 +54,7 @@ class _View:
         """On the working grid, with the weights that turn them into the block's."""
         rows = [weights[part] for weights, part in zip(self.weights_zyx, block, strict=True)]
         region = tuple(map(support, rows))
-        values_KZYX = blended_logits(self.model, self.image_CZYX, self.window, TEST_OVERLAP, region)
+        values_KZYX = blended_logits(self.model, self.image_CZYX, self.tiling, region)
         # The floor keeps out denormal numbers, which a CPU multiplies a hundred times slower.
         values_KZYX.sub_(values_KZYX.amax(0)).clamp_min_(-30).exp_().div_(values_KZYX.sum(0))
         return values_KZYX, [weights[:, part] for weights, part in zip(rows, region, strict=True)]
@@ -61,6 +65,8 @@ class Segmenter:
     members: Sequence[tuple[nn.Module, SegmentationPlan]]
     post_processing: PostProcessing
     augment: bool = False
+    settings: WindowSettings = field(default_factory=WindowSettings)
+    transform: Transform = None
 
     @property
     def plan(self) -> SegmentationPlan:
@@ -69,7 +75,22 @@ class Segmenter:
     def __call__(
         self, scan: Scan, *, uncertainty: bool = False, posteriors_KZYX: np.ndarray | None = None
     ) -> Prediction:
-        """`posteriors_KZYX`, if given, holds zeros and is filled."""
+        """`posteriors_KZYX`, if given, holds zeros and is filled.
+
+        A network finds only part of an organ that is far larger than those it knows. Such a scan is looked at again
+        at a coarser spacing, where the organ has the usual size.
+        """
+        zoom, prediction = 1.0, self._at_zoom(scan, 1.0, uncertainty, posteriors_KZYX)
+        while self.plan.usual_volume_ml:
+            found_ml = np.count_nonzero(prediction.classes_ZYX) * scan.image.grid.voxel_ml
+            median_ml, large_ml = self.plan.usual_volume_ml
+            fitting = min((found_ml / median_ml) ** (1 / 3), _FURTHEST_ZOOM)
+            if found_ml <= large_ml or fitting < max(_ZOOM_STEP * zoom, _LEAST_ZOOM):
+                break
+            zoom, prediction = fitting, self._at_zoom(scan, fitting, uncertainty, posteriors_KZYX)
+        return prediction
+
+    def _at_zoom(self, scan: Scan, zoom: float, uncertainty: bool, posteriors_KZYX: np.ndarray | None) -> Prediction:
         labels, shape, box = self.plan.labels, scan.image.grid.shape_zyx, scan.content_box
         classes_ZYX, confidence_ZYX = (
             np.zeros(shape, np.min_scalar_type(labels.class_count)),
@@ -79,7 +100,7 @@ class Segmenter:
         if posteriors_KZYX is not None:
             posteriors_KZYX[0] = 255
         needs_all = uncertainty or posteriors_KZYX is not None or bool(self.post_processing.summed_probability_rules)
-        for part, present_K, slab_KZYX in self._slabs(scan, needs_all):
+        for part, present_K, slab_KZYX in self._slabs(scan, zoom, needs_all):
             probability, likeliest = slab_KZYX.max(0)
             self.post_processing.sum_probabilities(likeliest, slab_KZYX, labels)
             classes_ZYX[box][part] = present_K[likeliest].cpu().numpy()
@@ -98,10 +119,10 @@ class Segmenter:
                 posterior_ZYX[outside_ZYX] = 0 if index else 255
         return Prediction(classes_ZYX, confidence_ZYX, uncertainty_ZYX)
 
-    def _slabs(self, scan: Scan, needs_all: bool) -> Iterator[tuple[Box, torch.Tensor, torch.Tensor]]:
+    def _slabs(self, scan: Scan, zoom: float, needs_all: bool) -> Iterator[tuple[Box, torch.Tensor, torch.Tensor]]:
         """Parts of the content box, each with the classes that can win there and their posteriors."""
         shape = [part.stop - part.start for part in scan.content_box]
-        views, count = list(self._views(scan, shape)), self.plan.labels.class_count
+        views, count = list(self._views(scan, zoom, shape)), self.plan.labels.class_count
         for block in _blocks(shape, count * sum(view.image_CZYX[0].numel() for view in views)):
             looks = [view.posteriors(block) for view in views]
             depth, height, width = (part.stop - part.start for part in block)
@@ -117,14 +138,18 @@ class Segmenter:
                 yield slab, present_K, sum(others, first) / len(near) if others else first
             del looks, near  # Before the next block's are made.
 
-    def _views(self, scan: Scan, shape: Sequence[int]) -> Iterator[_View]:
-        for (network, plan), zoom in itertools.product(self.members, _AUGMENTATION_ZOOMS[: 3 if self.augment else 1]):
-            spacing = tuple(mm * zoom for mm in plan.working_spacing)
+    def _views(self, scan: Scan, zoom: float, shape: Sequence[int]) -> Iterator[_View]:
+        for (network, plan), change in itertools.product(self.members, _AUGMENTATION_ZOOMS[: 3 if self.augment else 1]):
+            spacing = tuple(mm * zoom * change for mm in plan.working_spacing)
             image_CZYX = preprocess(scan, plan.model_copy(update={"working_spacing": spacing})).to(device_of(network))
+            if self.transform:
+                image_CZYX = transformed(
+                    self.transform, image_CZYX, torch.zeros_like(image_CZYX[0]), plan.labels.class_count
+                )[0]
             blur = np.divide(self.post_processing.posterior_smoothing_mm, spacing).tolist()
             weights = [axis_weights(*sides) for sides in zip(image_CZYX.shape[1:], shape, blur, strict=True)]
             model = partial(_with_mirror_image, network) if self.augment and plan.mirror_left_right else network
-            yield _View(model, plan.crop_size, image_CZYX, weights)
+            yield _View(model, prediction_tiling(plan, self.settings, image_CZYX.shape[1:]), image_CZYX, weights)
 
 
 def _blocks(shape: Sequence[int], values: int) -> Iterator[Box]:

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from voxsight.imaging.geometry import Shape
+from voxsight.imaging.resizing import resize
 from voxsight.segmentation.plan import Level
 
 _BACKGROUND_HEAD_START = 2.0
@@ -30,8 +31,9 @@ class InstanceNorm(nn.Module):
 
 
 class UNet(nn.Module):
-    """Skips are added, not concatenated. A first level with a stride works below the input's resolution, and the
-    last layer then predicts each voxel of the block that it stands for."""
+    """The encoder is residual, and skips are added, not concatenated. A first level with a stride works below the
+    input's resolution, and the last layer then predicts each voxel of the block that it stands for. Deep supervision
+    is by addition: coarser levels have heads too, whose logits are enlarged and added."""
 
     def __init__(self, in_channels: int, classes: int, levels: Sequence[Level]) -> None:
         super().__init__()
@@ -39,8 +41,8 @@ class UNet(nn.Module):
         widths = [in_channels, *(level.channels for level in levels)]
         self.encoder = nn.ModuleList(
             nn.Sequential(
-                _block(before, level.channels, _entry_kernel(level, level is first), level.stride),
-                *(_block(level.channels, level.channels, level.kernel) for _ in range(level.convolutions - 1)),
+                _block(before, level, _entry_kernel(level, level is first), level.stride),
+                *(_Residual(_block(level.channels, level, level.kernel)) for _ in range(level.convolutions - 1)),
             )
             for before, level in zip(widths, levels, strict=False)
         )
@@ -49,8 +51,15 @@ class UNet(nn.Module):
             nn.ConvTranspose3d(deep.channels, level.channels, deep.stride, deep.stride, bias=False)
             for level, deep in upward
         )
-        self.decoder = nn.ModuleList(_block(level.channels, level.channels, level.kernel) for level, _ in upward)
+        self.decoder = nn.ModuleList(_block(level.channels, level, level.kernel) for level, _ in upward)
         self.head = nn.ConvTranspose3d(first.channels, classes, first.stride, first.stride)
+        self.deep_heads = nn.ModuleDict(
+            {
+                str(n): nn.Conv3d(level.channels, classes, 1)
+                for n, (level, _) in enumerate(upward)
+                if level.is_supervised
+            }
+        )
         with torch.no_grad():
             self.head.bias.zero_()[0] = _BACKGROUND_HEAD_START  # type: ignore[union-attr]
         self.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
@@ -61,9 +70,25 @@ class UNet(nn.Module):
         for stage in self.encoder:
             skips.append(features := stage(features))
         skips.pop()
-        for upsample, stage in zip(self.upsamplers, self.decoder, strict=True):
+        coarse = None
+        for number, (upsample, stage) in enumerate(zip(self.upsamplers, self.decoder, strict=True)):
             features = stage(upsample(features).add_(skips.pop()))
-        return self.head(features)
+            if str(number) in self.deep_heads:
+                coarse = _plus_enlarged(self.deep_heads[str(number)](features), coarse)
+        return _plus_enlarged(self.head(features), coarse)
+
+
+class _Residual(nn.Module):
+    def __init__(self, block: nn.Module) -> None:
+        super().__init__()
+        self.block = block
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        return features + self.block(features)
+
+
+def _plus_enlarged(logits: torch.Tensor, coarse: torch.Tensor | None) -> torch.Tensor:
+    return logits if coarse is None else logits + resize(coarse, logits.shape[2:]).to(logits.dtype)
 
 
 def total_stride(levels: Sequence[Level]) -> Shape:
@@ -91,8 +116,9 @@ def _entry_kernel(level: Level, is_first: bool) -> Shape:
     return z, y, x
 
 
-def _block(in_channels: int, out_channels: int, kernel: Shape, stride: Shape = (1, 1, 1)) -> nn.Sequential:
+def _block(in_channels: int, level: Level, kernel: Shape, stride: Shape = (1, 1, 1)) -> nn.Sequential:
     z, y, x = ((size - 1) // 2 for size in kernel)
-    convolution = nn.Conv3d(in_channels, out_channels, kernel, stride, (z, y, x), bias=False)
+    convolution = nn.Conv3d(in_channels, level.channels, kernel, stride, (z, y, x), bias=False)
     nn.init.kaiming_normal_(convolution.weight)
-    return nn.Sequential(convolution, InstanceNorm(out_channels), nn.ReLU(inplace=True))
+    norm = nn.BatchNorm3d if level.has_batch_norm else InstanceNorm
+    return nn.Sequential(convolution, norm(level.channels), nn.ReLU(inplace=True))

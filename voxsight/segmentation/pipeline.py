@@ -15,8 +15,9 @@ import torch
 from torch import nn
 
 from voxsight.data.cache import CacheEntry
+from voxsight.data.modes import ModelExecutionMode
 from voxsight.data.sources import DataSource
-from voxsight.data.splits import TRAIN, VAL
+from voxsight.data.splits import TEST, TRAIN, VAL
 from voxsight.data.workers import map_in_threads, one_ahead
 from voxsight.errors import Fault, UserError
 from voxsight.imaging.resizing import resize_nearest
@@ -31,6 +32,7 @@ from voxsight.segmentation.config import SegmentationModelBase
 from voxsight.segmentation.export import describe_graph
 from voxsight.segmentation.inference import Segmenter
 from voxsight.segmentation.inputs import find_scans
+from voxsight.segmentation.labels import labels_for
 from voxsight.segmentation.layouts import read_catalogue
 from voxsight.segmentation.losses import create_loss
 from voxsight.segmentation.networks import UNet
@@ -40,10 +42,12 @@ from voxsight.segmentation.planner import plan_segmentation
 from voxsight.segmentation.postprocessing import PostProcessing
 from voxsight.segmentation.prediction import ResultWriter, predict_scans
 from voxsight.segmentation.preprocessing import training_arrays
-from voxsight.segmentation.sampling import draw_patch
+from voxsight.segmentation.sampling import Source, draw_patch
 from voxsight.segmentation.sizing import Size
-from voxsight.segmentation.subjects import load_subject
+from voxsight.segmentation.subjects import load_subject, spacing_error
 from voxsight.segmentation.survey import SubjectFacts, survey_subject
+from voxsight.segmentation.transforms import transformed
+from voxsight.segmentation.windows import prediction_tiling
 from voxsight.training.batches import LazyBatches, Stream, drawn_indices, own_samples, random_stream
 from voxsight.training.export import Graph
 from voxsight.training.inputs import Inputs
@@ -58,6 +62,7 @@ Result = TypeVar("Result")
 
 # Post-processing is chosen at full resolution, on no more subjects than this many voxels allow.
 _CALIBRATION_VOXELS, _CALIBRATION_SUBJECTS = 2e8, 10
+_HELD_BYTES = 2**27
 
 
 class SegmentationPipeline(Pipeline[SegmentationModelBase, SegmentationPlan]):
@@ -86,6 +91,9 @@ class SegmentationPipeline(Pipeline[SegmentationModelBase, SegmentationPlan]):
         for subject, facts in self.facts.items() if self.config.check_exclusive else ():
             shared = [" and ".join(members) for members, _ in facts.combinations if len(members) > 1]
             faults += [Fault(subject, None, f"{names} overlap.", "Turn check_exclusive off.") for names in shared]
+        for subject, facts in self.facts.items():
+            if error := spacing_error(self.config, facts.spacing_zyx, catalogue.subjects[subject].images[0]):
+                faults.append(Fault.from_error(subject, error))
         self.warnings += catalogue.warnings
         return CheckedDataset(
             table=catalogue.table,
@@ -100,13 +108,19 @@ class SegmentationPipeline(Pipeline[SegmentationModelBase, SegmentationPlan]):
         PostProcessing().overridden_by(self.config, self.catalogue.labels)
         self.config.require_one_for_each(list(self.catalogue.labels.structures))
         train, val = ([self.facts[subject] for subject in self.subjects(mode)] for mode in (TRAIN, VAL))
-        return plan_segmentation(self.config, planner, self.catalogue, train, val, self._time_step)
+        # The folds of an ensemble must share their classes.
+        pool = [self.facts[one] for one in self.whole_splits.subjects(TRAIN) + self.whole_splits.subjects(VAL)]
+        overlaps = [(one.annotated, one.combinations) for one in pool]
+        catalogue = replace(self.catalogue, labels=labels_for(self.catalogue.labels, overlaps))
+        plan = plan_segmentation(self.config, planner, catalogue, train, val, self._time_step)
+        prediction_tiling(plan, self.config, plan.crop_size)
+        return plan
 
     def preprocess(self) -> None:
         seen = {name for subject in self.subjects(TRAIN) for name in self.facts[subject].structures}
         if unseen := [name for name in self.plan.ground_truth_ids if name not in seen]:
             self.warnings.append(f"No training subject has {', '.join(unseen)}, so the model cannot learn it.")
-        self._entries  # noqa: B018
+        self._held  # noqa: B018
 
     def create_network(self) -> nn.Module:
         return UNet(len(self.plan.normalisation), self.plan.labels.class_count, self.plan.levels)
@@ -114,24 +128,29 @@ class SegmentationPipeline(Pipeline[SegmentationModelBase, SegmentationPlan]):
     def training_batch(self, position: int) -> dict[str, Any]:
         seed, size, pool = self.config.seed, self.plan.train_batch_size, self.subjects(TRAIN)
         numbers = own_samples(position, size)
-        subjects = [pool[index] for index in drawn_indices(seed, len(pool), numbers, self._cumulative_chances)]
+        subjects = [
+            pool[index]
+            for index in drawn_indices(
+                seed if self.config.shuffle else None, len(pool), numbers, self._cumulative_chances
+            )
+        ]
         device = choose_device(self.config)
         patches = [
-            draw_patch(self._entries[subject], self.plan, random_stream(seed, Stream.SAMPLE, number), device)
+            self._patch(subject, random_stream(seed, Stream.SAMPLE, number), device)
             for subject, number in zip(subjects, numbers, strict=True)
         ]
         image, labels = map(torch.stack, zip(*patches, strict=True))
         return self._batch(image, labels, subjects)
 
     def validation_batches(self) -> Sequence[dict[str, Any]]:
-        return LazyBatches(self._whole_subject, self._validation_subjects)
+        return LazyBatches(self._validation_batch, self._validation_subjects)
 
     def calibrate(self, network: nn.Module) -> dict[str, Any]:
         subjects = self._validation_subjects[:_CALIBRATION_SUBJECTS]
         before = itertools.accumulate((math.prod(self.facts[one].content_shape) for one in subjects), initial=0)
         subjects = [subject for subject, voxels in zip(subjects, before, strict=False) if voxels < _CALIBRATION_VOXELS]
         loaded = one_ahead(partial(load_subject, self.catalogue), subjects)
-        chosen = choose_post_processing(Segmenter([(network, self.plan)], PostProcessing()), loaded)
+        chosen = choose_post_processing(self._segmenter([(network, self.plan)], PostProcessing(), VAL), loaded)
         return chosen.overridden_by(self.config, self.plan.labels).model_dump(mode="json")
 
     def score(self, source: SavedModel | Path, about: pd.DataFrame, folder: Path) -> Findings:
@@ -186,7 +205,7 @@ class SegmentationPipeline(Pipeline[SegmentationModelBase, SegmentationPlan]):
     def describe_method(self, model: SavedModel) -> str:
         plan, config = self.plan, self.config
         widths = ", ".join(str(level.channels) for level in plan.levels)
-        network = f"a U-Net with instance normalisation and {widths} channels" if widths else "a custom network"
+        network = f"a U-Net with {widths} channels" if widths else "a custom network"
         parts = (
             [part.loss_type for part in config.mixture_loss_components]
             if config.loss_type.name == "Mixture"
@@ -220,9 +239,12 @@ class SegmentationPipeline(Pipeline[SegmentationModelBase, SegmentationPlan]):
 
     def _writer(self, model: SavedModel, folder: Path) -> ResultWriter:
         members: list[Any] = [(member.network, member.config.plan) for member in model.load(self.config)]
-        return ResultWriter(
-            self.config, Segmenter(members, self._post_processing(model), self.config.test_time_augmentation), folder
-        )
+        return ResultWriter(self.config, self._segmenter(members, self._post_processing(model), TEST), folder)
+
+    def _segmenter(self, members: Any, post_processing: PostProcessing, mode: ModelExecutionMode) -> Segmenter:
+        config = self.config
+        augment = config.test_time_augmentation and mode is TEST
+        return Segmenter(members, post_processing, augment, config, config.get_full_image_sample_transforms()[mode])
 
     def _evaluation(self, about: pd.DataFrame, folder: Path) -> "Evaluation":
         from voxsight.segmentation.evaluation import Evaluation  # Its plots would add a second to every `predict`.
@@ -248,10 +270,37 @@ class SegmentationPipeline(Pipeline[SegmentationModelBase, SegmentationPlan]):
 
         return _for_each(entry, self.subjects(TRAIN) + self._validation_subjects)
 
-    def _whole_subject(self, subject: str) -> dict[str, Any]:
+    @cached_property
+    def _held(self) -> dict[str, Source]:
+        """As many training subjects as a small share of the device's memory holds. The rest are read from disk."""
+        device, held = choose_device(self.config), {}
+        room = torch.cuda.mem_get_info(device)[1] / 8 if device.type == "cuda" else _HELD_BYTES
+        for subject in self.subjects(TRAIN):
+            image, classes = (self._entries[subject][name] for name in ("image", "classes"))
+            if (room := room - image.nbytes - classes.nbytes) < 0:
+                break
+            tensors = (torch.tensor(array, device=device) for array in (image, classes))
+            held[subject] = Source(next(tensors), next(tensors), np.array(self._entries[subject]["locations"]))
+        return held
+
+    def _patch(self, subject: str, rng: np.random.Generator, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+        config, entry = self.config, self._entries[subject]
+        source = self._held.get(subject) or Source(entry["image"], entry["classes"], entry["locations"])
+        if config.get_full_image_sample_transforms().train:
+            source = Source(*self._whole(subject, TRAIN), source.locations_N4)
+        patch = draw_patch(source, self.plan, rng, device)
+        return transformed(config.get_cropped_image_sample_transforms().train, *patch, config.number_of_classes)
+
+    def _whole(self, subject: str, mode: ModelExecutionMode) -> tuple[torch.Tensor, torch.Tensor]:
         entry = self._entries[subject]
         image_CZYX = torch.tensor(entry["image"]).float()
         classes_ZYX = torch.tensor(resize_nearest(entry["classes"], image_CZYX.shape[1:])).long()
+        transform = self.config.get_full_image_sample_transforms()[mode]
+        return transformed(transform, image_CZYX, classes_ZYX, self.config.number_of_classes)
+
+    def _validation_batch(self, subject: str) -> dict[str, Any]:
+        transform = self.config.get_cropped_image_sample_transforms().val
+        image_CZYX, classes_ZYX = transformed(transform, *self._whole(subject, VAL), self.config.number_of_classes)
         return self._batch(image_CZYX[None], classes_ZYX[None], [subject])
 
     def _batch(self, image: torch.Tensor, classes: torch.Tensor, subjects: list[str]) -> dict[str, Any]:

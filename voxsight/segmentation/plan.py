@@ -5,7 +5,7 @@ from typing import ClassVar
 from pydantic import BaseModel
 
 from voxsight.imaging.geometry import Shape, Spacing
-from voxsight.segmentation.config import PhotometricNormalizationMethod
+from voxsight.segmentation.config import PaddingMode, PhotometricNormalizationMethod
 from voxsight.segmentation.familiarity import TrainingRange
 from voxsight.segmentation.labels import Labels
 from voxsight.training.plan import Plan
@@ -19,6 +19,10 @@ class Normalisation(BaseModel, frozen=True):
     high: float | None = None
     mean: float | None = None
     spread: float | None = None
+    reach: tuple[float, float] | None = None
+    """Where each scan has its own window: how far that goes below and above the median, in robust deviations."""
+    trim_percentiles: tuple[float, float] | None = None
+    output_range: tuple[float, float] | None = None
 
 
 class Level(BaseModel, frozen=True):
@@ -28,12 +32,15 @@ class Level(BaseModel, frozen=True):
     stride: Shape
     kernel: Shape
     convolutions: int
+    has_batch_norm: bool = False
+    is_supervised: bool = False
+    """Whether the decoder has a head here too, whose logits are added to those of the finer levels."""
 
 
 class SegmentationPlan(Plan):
     kind: ClassVar[str] = "segmentation"
     network_fields: ClassVar[tuple[str, ...]] = ("working_spacing", "normalisation", "levels")
-    details: ClassVar[tuple[str, ...]] = ("stored_channels", "labels", "training_range")
+    details: ClassVar[tuple[str, ...]] = ("stored_channels", "labels", "padding_mode", "training_range")
 
     image_channels: list[str]
     stored_channels: list[str]
@@ -45,9 +52,11 @@ class SegmentationPlan(Plan):
     crop_size: Shape
     levels: list[Level]
     """Empty where the user brings the network."""
+    padding_mode: PaddingMode
     class_weights: list[float]
     mirror_left_right: bool
     augmentation_strength: float
     validation_subjects: int
     one_piece_structures: list[str]
+    usual_volume_ml: tuple[float, float] | None
     training_range: TrainingRange

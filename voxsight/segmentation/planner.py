@@ -10,15 +10,15 @@ import numpy as np
 from voxsight.errors import UserError
 from voxsight.imaging.intensities import is_hounsfield
 from voxsight.segmentation.catalogue import Catalogue
+from voxsight.segmentation.config import Architecture, SegmentationModelBase
 from voxsight.segmentation.config import PhotometricNormalizationMethod as Method
-from voxsight.segmentation.config import SegmentationModelBase
 from voxsight.segmentation.familiarity import TrainingRange
-from voxsight.segmentation.labels import Labels, labels_for
+from voxsight.segmentation.labels import Labels
 from voxsight.segmentation.networks import total_stride
-from voxsight.segmentation.plan import Normalisation, SegmentationPlan
+from voxsight.segmentation.plan import Level, Normalisation, SegmentationPlan
 from voxsight.segmentation.sizing import Demand, Size, fit
 from voxsight.segmentation.survey import StructureFacts, SubjectFacts
-from voxsight.segmentation.windows import VALIDATION_OVERLAP, window_starts
+from voxsight.segmentation.windows import VALIDATION_OVERLAP, Tiling
 from voxsight.settings import SettingsError
 from voxsight.training.options import OptimizerType
 from voxsight.training.planning import Planner
@@ -31,7 +31,7 @@ _TOLERATED_SLOWDOWN = 1.4
 _MOST_VIEWS_OF_A_VOXEL = 400
 _VALIDATION_SHARE, _FEWEST_EPOCHS = 0.03, 4
 _ANYWHERE_CHANCE = 0.35
-_VIEWS_FOR_FULL_AUGMENTATION = 40
+_VIEWS_FOR_FULL_AUGMENTATION, _FEW_SUBJECTS = 40, 40
 _SMALLEST_VIEW_VOXELS = 64
 
 
@@ -44,7 +44,7 @@ def plan_segmentation(
     time_step: Callable[[Size, int, int], float] | None = None,
 ) -> SegmentationPlan:
     """`time_step` tries a size, a batch and a number of classes on the real device."""
-    labels = labels_for(catalogue.labels, [(subject.annotated, subject.combinations) for subject in train])
+    labels = catalogue.labels
     if not any(subject.structures for subject in train):
         raise UserError("No training subject has a labelled voxel. Check the label files.")
     planner.choose("image_channels", catalogue.image_channels, "from the data set")
@@ -66,13 +66,22 @@ def plan_segmentation(
     planner.choose_optimizer(OptimizerType.Muon, 0.01, 0.01, "suits a normalised U-Net")
     planner.choose("mean_teacher_alpha", 0.0, "a rate that falls to zero averages the weights already")
     planner.choose_monitor("Dice/AverageAcrossStructures", has_validation=bool(val))
-    _choose_cleaning(planner, labels, train)
+    _choose_cleaning(planner, labels, train, np.multiply(size.patch, size.spacing))
     planner.record("training_range", TrainingRange.of([one.looks for one in train]), "scans outside it are flagged")
     return planner.finish(SegmentationPlan)
 
 
 def _facts_of(train: Sequence[SubjectFacts], name: str) -> list[StructureFacts]:
     return [subject.structures[name] for subject in train if name in subject.structures]
+
+
+def _spans_mm(train: Sequence[SubjectFacts]) -> list[np.ndarray]:
+    """Of the box around all of a subject's structures."""
+    return [
+        np.ptp([edge for facts in subject.structures.values() for edge in (facts.low_mm, facts.high_mm)], axis=0)
+        for subject in train
+        if subject.structures
+    ]
 
 
 def _seen(train: Sequence[SubjectFacts]) -> list[str]:
@@ -89,12 +98,13 @@ def _choose_normalisation(
         is_ct = "ct" in re.split(r"[^a-z]+", name.casefold()) or shows_air or config.window is not None
         method = config.norm_method or (Method.CtWindow if is_ct else Method.SimpleNorm)
         if method is not Method.CtWindow:
-            methods.append(Normalisation(method=method))
+            methods.append(_per_scan(config, method, channel, len(catalogue.channel_indices)))
             reasons.append(f"{name}: " + ("set in the config" if config.norm_method else "scaled within each scan"))
             continue
         if config.level is not None and config.window is not None:
-            mean, spread = config.level, config.window / 2
-            low, high = mean - spread, mean + spread
+            low, high = config.level - config.window / 2, config.level + config.window / 2
+            spread = config.window / (config.output_range[1] - config.output_range[0])
+            mean = low - spread * config.output_range[0]
             reasons.append(f"{name}: the level and window set in the config")
         else:
             values = np.concatenate([facts.intensities[channel] for one in train for facts in one.structures.values()])
@@ -107,6 +117,20 @@ def _choose_normalisation(
         planner.record("normalisation", methods, "; ".join(reasons))
     else:
         planner.choose("normalisation", methods, "")
+
+
+def _per_scan(config: SegmentationModelBase, method: Method, channel: int, channels: int) -> Normalisation:
+    if method not in (Method.MriWindow, Method.TrimmedNorm):
+        return Normalisation(method=method)
+    if len(tails := config.tail or [1.0] * channels) != channels:
+        raise SettingsError(f"tail needs one number for each of the {channels} channels.")
+    is_trimmed = method is Method.TrimmedNorm
+    return Normalisation(
+        method=method,
+        reach=(config.sharpen, config.sharpen * (1 if is_trimmed else tails[channel])),
+        trim_percentiles=config.trim_percentiles if is_trimmed else None,
+        output_range=config.output_range,
+    )
 
 
 def _least_batch(config: SegmentationModelBase, planner: Planner) -> int:
@@ -128,17 +152,14 @@ def _choose_size(
 ) -> Size:
     spacing = np.median([subject.spacing_zyx for subject in train], axis=0)
     extent_mm = np.median([np.multiply(subject.content_shape, subject.spacing_zyx) for subject in train], axis=0)
-    spans_mm = [
-        np.ptp([edge for facts in subject.structures.values() for edge in (facts.low_mm, facts.high_mm)], axis=0)
-        for subject in train
-        if subject.structures
-    ]
     thicknesses = [np.median([facts.thickness_mm for facts in _facts_of(train, name)]) for name in _seen(train)]
+    span_mm, floor_mm = np.median(_spans_mm(train), axis=0), _SMALLEST_VIEW_VOXELS * spacing.min()
+    least_mm, view_mm = (np.minimum(extent_mm, np.maximum(times * span_mm, floor_mm)) for times in (1.1, 2))
     demand = Demand(
         spacing=spacing,
-        view_mm=np.minimum(
-            extent_mm, np.maximum(2 * np.median(spans_mm, axis=0), _SMALLEST_VIEW_VOXELS * spacing.min())
-        ),
+        least_view_mm=least_mm,
+        view_mm=view_mm,
+        extent_mm=extent_mm,
         is_flat=np.median([subject.content_shape for subject in train], axis=0) <= 1,
         thinnest_mm=float(min(thicknesses)),
         channels=len(train[0].lowest_values),
@@ -147,7 +168,7 @@ def _choose_size(
         fixed_spacing=planner.given("working_spacing"),
         fixed_patch=config.crop_size,
         fixed_widths=config.feature_channels,
-        fixed_levels=None if config.feature_channels else planner.given("levels"),
+        fixed_levels=_named_levels(config) or (None if config.feature_channels else planner.given("levels")),
         is_custom_network=config.has_custom_network,
     )
     size = fit(demand, _step_flops(planner), 0.6 * planner.device.memory_bytes)
@@ -159,13 +180,34 @@ def _choose_size(
     planner.choose("crop_size", size.patch, f"a view of {view} mm: as much around the structures as a step affords")
     if config.has_custom_network:
         planner.record("levels", [], "create_model brings the network")
-    elif config.feature_channels:
-        planner.record("levels", size.levels, "a U-Net with the feature_channels set in the config")
+    elif config.feature_channels or config.architecture:
+        planner.record("levels", size.levels, "the U-Net that the config sets")
     else:
         planner.choose("levels", size.levels, f"the {size.design.name} U-Net: the richest that time and memory afford")
     if not config.has_custom_network and np.remainder(size.patch, multiple := total_stride(size.levels)).any():
-        raise SettingsError(f"crop_size must be a multiple of {multiple} for the model that is fine-tuned.")
+        raise SettingsError(f"crop_size must be a multiple of {multiple} for this network.")
+    planner.record("padding_mode", config.padding_mode, "what fills a patch beyond the image")
     return size
+
+
+def _named_levels(config: SegmentationModelBase) -> list[Level] | None:
+    if config.architecture is None:
+        return None
+    is_3d, side, width = (
+        config.architecture is Architecture.UNet3D,
+        config.kernel_size,
+        (config.feature_channels or [32])[0],
+    )
+    return [
+        Level(
+            channels=width * 2**depth,
+            stride=(1 + is_3d, 2, 2) if depth else (1, 1, 1),
+            kernel=(side if is_3d else 1, side, side),
+            convolutions=2,
+            has_batch_norm=True,
+        )
+        for depth in range(config.num_downsampling_paths + 1)
+    ]
 
 
 def _choose_schedule(
@@ -181,7 +223,7 @@ def _choose_schedule(
         return np.ceil(np.multiply(subject.content_shape, subject.spacing_zyx) / size.spacing).astype(int).tolist()
 
     def validation_flops(subject: SubjectFacts) -> float:
-        return max(len(window_starts(working_shape(subject), size.patch, VALIDATION_OVERLAP)), 2) * size.patch_flops / 3
+        return max(len(Tiling(size.patch, VALIDATION_OVERLAP).starts(working_shape(subject))), 2) * size.patch_flops / 3
 
     affordable = min(_step_flops(planner) / size.patch_flops, 0.6 * planner.device.memory_bytes / size.patch_bytes, 16)
     devices = planner.device.count
@@ -218,7 +260,9 @@ def _choose_sampling(planner: Planner, labels: Labels, train: Sequence[SubjectFa
     often = f"each subject is seen about {views:.0f} times"
     is_worth_it = views >= _VIEWS_FOR_FULL_AUGMENTATION / 2
     planner.choose("mirror_left_right", is_worth_it and not sided, reason if is_worth_it or sided else often)
-    planner.choose("augmentation_strength", round(min(math.sqrt(views / _VIEWS_FOR_FULL_AUGMENTATION), 1.0), 1), often)
+    # Many subjects bring their own variety.
+    need = views / _VIEWS_FOR_FULL_AUGMENTATION * min(_FEW_SUBJECTS / len(train), 1)
+    planner.choose("augmentation_strength", round(min(math.sqrt(need), 1.0), 1), often)
 
 
 def _keeps_to_one_side(train: Sequence[SubjectFacts], name: str) -> bool:
@@ -232,7 +276,7 @@ def _keeps_to_one_side(train: Sequence[SubjectFacts], name: str) -> bool:
     return bool((np.abs(np.median(offsets, axis=0)) > 0.2).any())
 
 
-def _choose_cleaning(planner: Planner, labels: Labels, train: Sequence[SubjectFacts]) -> None:
+def _choose_cleaning(planner: Planner, labels: Labels, train: Sequence[SubjectFacts], view_mm: np.ndarray) -> None:
     def is_one_piece(structure: str) -> bool:
         facts = _facts_of(train, structure)
         # Only an organ that every subject has: a lesion may be single in training and multiple in the next patient.
@@ -241,6 +285,11 @@ def _choose_cleaning(planner: Planner, labels: Labels, train: Sequence[SubjectFa
 
     whole = [structure for structure in labels.structures if is_one_piece(structure)]
     planner.record("one_piece_structures", whole, "one piece, in one place, throughout the training labels")
+    # The volume of what reaches out of a patch, such as the body, says more about the scan than about the patient.
+    is_compact = len(whole) == len(labels.structures) and (np.median(_spans_mm(train), axis=0) < 0.8 * view_mm).all()
+    volumes_ml = np.percentile([sum(ml for _, ml in subject.combinations) for subject in train], [50, 95])
+    reason = "the median and the 95th percentile; a scan whose organs come out larger is segmented again, shrunk"
+    planner.record("usual_volume_ml", tuple(volumes_ml.tolist()) if is_compact else None, reason)
 
 
 def _stays_in_place(facts: Sequence[StructureFacts]) -> bool:

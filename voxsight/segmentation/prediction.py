@@ -21,7 +21,7 @@ from voxsight.segmentation.config import PhotometricNormalizationMethod as Metho
 from voxsight.segmentation.config import SegmentationModelBase
 from voxsight.segmentation.familiarity import Looks
 from voxsight.segmentation.inference import Prediction, Segmenter
-from voxsight.segmentation.subjects import Scan, load_scan
+from voxsight.segmentation.subjects import Scan, load_scan, spacing_error
 from voxsight.terminal import say
 
 if TYPE_CHECKING:
@@ -110,7 +110,7 @@ class ResultWriter:
             if voxels_K.any()
             else None,
             "flags": plan.training_range.differences(
-                looks, [one.method is not Method.SimpleNorm for one in plan.normalisation]
+                looks, [one.method in (Method.CtWindow, Method.Unchanged) for one in plan.normalisation]
             ),
             "volumes_ml": {
                 name: round(voxels_K[plan.labels.classes_of(name)].sum() * scan.image.grid.voxel_ml, 4)
@@ -140,7 +140,10 @@ def predict_scans(
                 return None
             if writer.dicom:
                 writer.dicom.check(scans[subject].images[0])
-            return subject, load_scan(scans[subject], plan.stored_channels, plan.image_channels), key
+            scan = load_scan(scans[subject], plan.stored_channels, plan.image_channels)
+            if mismatch := spacing_error(writer.config, scan.image.grid.spacing_zyx, scan.source):
+                raise mismatch
+            return subject, scan, key
         except FileError as error:
             bad_files.append(Fault.from_error(subject, error))
             return None

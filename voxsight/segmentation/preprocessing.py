@@ -3,7 +3,13 @@
 import numpy as np
 import torch
 
-from voxsight.imaging.intensities import robust_mean_and_spread, sample_of, standardise
+from voxsight.imaging.intensities import (
+    median_and_spread,
+    otsu_threshold,
+    robust_mean_and_spread,
+    sample_of,
+    standardise,
+)
 from voxsight.imaging.resizing import resize, resize_nearest
 from voxsight.segmentation.config import PhotometricNormalizationMethod as Method
 from voxsight.segmentation.labels import Annotation
@@ -43,6 +49,8 @@ def training_arrays(scan: Scan, truth: Annotation, plan: SegmentationPlan) -> di
             chosen = np.unravel_index(sample_of(np.flatnonzero(inside_ZYX), _LOCATIONS_PER_STRUCTURE), inside_ZYX.shape)
             shares_N3 = (np.transpose(chosen) + [part.start + 0.5 for part in box]) / shape
             locations.append(np.insert(shares_N3, 0, number, axis=1))
+    # torch cannot index unsigned 16-bit numbers.
+    classes_ZYX = classes_ZYX.astype(np.uint8 if plan.labels.class_count < 256 else np.int32, copy=False)
     is_bounded = all(channel.method is not Method.Unchanged for channel in plan.normalisation)
     image_CZYX = (working_CZYX.half() if is_bounded else working_CZYX).numpy()
     return {"image": image_CZYX, "classes": classes_ZYX, "locations": np.concatenate(locations)}
@@ -52,6 +60,22 @@ def _normalise(voxels_ZYX: np.ndarray, how: Normalisation, mask_ZYX: np.ndarray 
     values = torch.from_numpy(voxels_ZYX.astype(np.float32, order="C"))
     if how.method is Method.SimpleNorm:
         return standardise(values, *robust_mean_and_spread(voxels_ZYX if mask_ZYX is None else voxels_ZYX[mask_ZYX]))
+    if how.reach and how.output_range:
+        low, high = _own_window(sample_of(voxels_ZYX if mask_ZYX is None else voxels_ZYX[mask_ZYX]), how)
+        bottom, top = how.output_range
+        return values.clamp_(low, high).sub_(low).mul_((top - bottom) / (high - low or 1)).add_(bottom)
     if how.mean is not None and how.spread is not None:
         return values.clamp_(how.low, how.high).sub_(how.mean).div_(how.spread)
     return values
+
+
+def _own_window(values: np.ndarray, how: Normalisation) -> tuple[float, float]:
+    """Around the median of the tissue, which is what lies above Otsu's threshold or between two percentiles."""
+    assert how.reach is not None
+    floor, ceiling = (
+        np.percentile(values, how.trim_percentiles) if how.trim_percentiles else (otsu_threshold(values), values.max())
+    )
+    tissue = values[(values >= floor) & (values <= ceiling)]
+    median, spread = median_and_spread(tissue if tissue.size else values)
+    low, high = median - how.reach[0] * spread, median + how.reach[1] * spread
+    return (low, high) if how.trim_percentiles else (max(low, float(floor)), min(high, float(ceiling)))

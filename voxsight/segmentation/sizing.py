@@ -14,10 +14,10 @@ _FLOPS_PER_VOXEL, _FLOPS_PER_VOXEL_AND_CLASS = 6000, 1500
 _SMALLEST_STRIDED_SIDE = 7
 # Most published networks halve their input four times.
 _CUSTOM_NETWORK_MULTIPLE = 16
-_LARGEST_PATCH_VOXELS = 160**3
+_AMPLE_PATCH_VOXELS, _LARGEST_PATCH_VOXELS = 112**3, 160**3
 # The thinnest structure keeps this many voxels across: comfortably, and at the very least.
 _AMPLE_VOXELS_ACROSS, _FEWEST_VOXELS_ACROSS = 16, 4
-_RUNG = 1.05
+_RUNG, _STRETCH = 1.05, 1.5
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,18 @@ class Design:
 
 # The richest first.
 DESIGNS = (
-    Design("large", (32, 64, 128, 256, 320, 320), (2, 3, 4, 4, 4, 4), has_strided_entry=False),
-    Design("standard", (32, 64, 128, 256, 320, 320), (2, 2, 2, 2, 2, 2), has_strided_entry=False),
+    Design(
+        "large",
+        (32, 64, 128, 256, 320, 320),
+        (2, 3, 4, 4, 4, 4),
+        has_strided_entry=False,
+    ),
+    Design(
+        "standard",
+        (32, 64, 128, 256, 320, 320),
+        (2, 2, 2, 2, 2, 2),
+        has_strided_entry=False,
+    ),
     Design("narrow", (16, 32, 64, 128, 192), (1, 2, 2, 2, 2), has_strided_entry=False),
     Design("small", (32, 48, 64, 96, 128), (2, 2, 2, 2, 2), has_strided_entry=True),
     Design("tiny", (16, 32, 48, 64), (1, 2, 2, 2), has_strided_entry=True),
@@ -43,7 +53,9 @@ class Demand:
     """What the data asks for, and what the user has fixed."""
 
     spacing: np.ndarray
+    least_view_mm: np.ndarray
     view_mm: np.ndarray
+    extent_mm: np.ndarray
     is_flat: np.ndarray
     thinnest_mm: float
     channels: int
@@ -70,21 +82,44 @@ class Size:
 def fit(demand: Demand, step_flops: float, memory_bytes: float) -> Size:
     """The richest design that affords the wanted view at full resolution, or else the cheapest, cut down to fit."""
 
-    def affords(size: Size) -> bool:
-        return demand.batch * size.patch_flops <= step_flops and demand.batch * size.patch_bytes <= memory_bytes
+    def affords(size: Size, stretch: float = 1.0) -> bool:
+        is_quick = demand.batch * size.patch_flops <= stretch * step_flops
+        return is_quick and demand.batch * size.patch_bytes <= memory_bytes
 
     spacing = np.array(demand.fixed_spacing or demand.spacing)
     view_mm = demand.view_mm
     while math.prod(np.where(demand.is_flat, 1, view_mm / spacing)) > _LARGEST_PATCH_VOXELS:
         view_mm = _narrower(view_mm, demand.is_flat)
-    # A rich network on somewhat less than the whole view still beats a poor one on all of it.
+    # A rich network on somewhat less than the whole view, or in fewer steps, still beats a poor one.
+    is_thick = demand.thinnest_mm >= _AMPLE_VOXELS_ACROSS * spacing[~demand.is_flat].min()
     for design in DESIGNS[:-1]:
+        if is_thick and design.name == "narrow":
+            continue  # It gives up width for detail, which only thin structures need.
         trial_mm = view_mm
-        while not affords(size := _size(demand, design, spacing, trial_mm)) and math.prod(size.patch) > 112**3:
-            if demand.fixed_patch:
+        while not affords(size := _size(demand, design, spacing, trial_mm), _STRETCH) and not demand.fixed_patch:
+            narrower_mm = _narrower(trial_mm, demand.is_flat)
+            if math.prod(size.patch) <= _AMPLE_PATCH_VOXELS:
+                narrower_mm = np.maximum(trial_mm / _RUNG, np.minimum(demand.least_view_mm, trial_mm))
+            if (narrower_mm == trial_mm).all():
                 break
-            trial_mm = _narrower(trial_mm, demand.is_flat)
-        if affords(size):
+            trial_mm = narrower_mm
+        # What is left over even with the richest design goes into more context.
+        while (
+            design is DESIGNS[0] and (wider_mm := np.minimum(trial_mm * _RUNG, demand.extent_mm)).sum() > trial_mm.sum()
+        ):
+            wider = _size(demand, design, spacing, wider_mm)
+            if not affords(wider, 0.5) or math.prod(wider.patch) > _LARGEST_PATCH_VOXELS:
+                break
+            trial_mm, size = wider_mm, wider
+        if affords(size, _STRETCH):
+            return size
+    # So does the next design up, for as long as thick structures let the spacing give way.
+    coarse = spacing
+    while (
+        not demand.fixed_spacing and coarse[~demand.is_flat].min() * _RUNG <= demand.thinnest_mm / _AMPLE_VOXELS_ACROSS
+    ):
+        coarse = np.maximum(coarse, coarse[~demand.is_flat].min() * _RUNG)
+        if affords(size := _size(demand, DESIGNS[-2], coarse, view_mm)):
             return size
     finest = spacing[~demand.is_flat].min()
     while not affords(size := _size(demand, DESIGNS[-1], spacing, view_mm)):
@@ -138,5 +173,13 @@ def _levels(demand: Demand, design: Design, spacing: np.ndarray, patch: np.ndarr
         is_far = (patch == 1) | (spacing > 2.5 * spacing[patch == patch.max()].min())
         kernel = np.where(is_far & (stride == 1), 1, 3)
         convolutions = design.convolutions[min(depth, len(design.convolutions) - 1)]
-        levels.append(Level(channels=width, stride=tuple(stride), kernel=tuple(kernel), convolutions=convolutions))
+        levels.append(
+            Level(
+                channels=width,
+                stride=tuple(stride),
+                kernel=tuple(kernel),
+                convolutions=convolutions,
+                is_supervised=0 < depth <= 2,
+            )
+        )
     return levels

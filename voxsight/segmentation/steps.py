@@ -12,7 +12,7 @@ from voxsight.parallel.placement import device_of
 from voxsight.segmentation.config import SegmentationModelBase
 from voxsight.segmentation.losses import merge_classes
 from voxsight.segmentation.pictures import overlay_strip
-from voxsight.segmentation.windows import VALIDATION_OVERLAP, blended_logits
+from voxsight.segmentation.windows import blended_logits, validation_tiling
 from voxsight.training.steps import LossFunction, MetricsDict, ModelForwardAndBackwardsOutputs, ModelTrainingStepsBase
 
 
@@ -28,9 +28,7 @@ class ModelTrainingStepsForSegmentation(ModelTrainingStepsBase[SegmentationModel
         if self.in_training_mode:
             logits = model(image)
         else:
-            logits = blended_logits(lambda part: gathered(model(part)), image[0], plan.crop_size, VALIDATION_OVERLAP)[
-                None
-            ]
+            logits = blended_logits(lambda part: gathered(model(part)), image[0], validation_tiling(plan))[None]
         logits = judged = on_each_device(self._checked, logits)
         annotated_BS = np.array(sample.get("annotated", [[True] * len(plan.ground_truth_ids)] * len(image)))
         if not annotated_BS.all():

@@ -8,9 +8,10 @@ import numpy as np
 
 from voxsight.errors import FileError
 from voxsight.imaging.alignment import read_channels, read_labels, read_mask, structure_file
-from voxsight.imaging.geometry import Box, Grid, Volume, bounding_box
+from voxsight.imaging.geometry import Box, Grid, Spacing, Volume, bounding_box
 from voxsight.imaging.intensities import with_finite_voxels
 from voxsight.segmentation.catalogue import Catalogue, SubjectFiles, indices_of
+from voxsight.segmentation.config import SegmentationModelBase
 from voxsight.segmentation.labels import Annotation, Labels
 
 _MARGIN_VOXELS = 2
@@ -56,6 +57,14 @@ def load_scan(files: SubjectFiles, stored_channels: list[str], image_channels: l
     if files.mask and mask_ZYX is not None and not mask_ZYX.any():
         raise FileError(files.mask, "The mask is empty, so nothing is left of the image.", "Export the mask again.")
     return Scan(image, mask_ZYX, source, stored.grid)
+
+
+def spacing_error(config: SegmentationModelBase, spacing_zyx: Spacing, path: Path) -> FileError | None:
+    expected = config.dataset_expected_spacing_xyz
+    if expected is None or np.allclose(spacing_zyx[::-1], expected, rtol=0, atol=0.1):
+        return None
+    cause = f"Its spacing is {np.round(spacing_zyx[::-1], 2).tolist()} mm, where {list(expected)} is expected."
+    return FileError(path, cause, "Resample it, or leave dataset_expected_spacing_xyz unset.")
 
 
 def load_subject(catalogue: Catalogue, subject: str) -> tuple[Scan, Annotation]:

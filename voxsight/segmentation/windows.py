@@ -1,60 +1,92 @@
 """Running a network over a whole image in overlapping, blended windows.
 
-Windows have the training patch's size, because instance normalisation makes a network depend on it.
+The planner's networks get windows of the training patch's size, which instance normalisation makes them depend on.
 MONAI's inferer gives the same result, but cannot compute a part alone, and takes seconds to import.
 """
 
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch.nn import functional
 
 from voxsight.imaging.geometry import Box
+from voxsight.segmentation.config import PaddingMode, WindowSettings
+from voxsight.segmentation.networks import total_stride
+from voxsight.segmentation.plan import SegmentationPlan
+from voxsight.settings import SettingsError
 
 TEST_OVERLAP, VALIDATION_OVERLAP = 0.5, 0.1
-_WINDOWS_PER_BATCH = 2
+_VOXELS_PER_BATCH = 2**17
 
 
-def window_starts(shape_zyx: Sequence[int], window: Sequence[int], overlap: float) -> list[tuple[int, ...]]:
-    """Evenly spread. A window that is larger than the image is centred on it, and starts before zero."""
-    per_axis = [
-        np.linspace(0, side - size, math.ceil((side - size) / max(size * (1 - overlap), 1)) + 1)
-        .round()
-        .astype(int)
-        .tolist()
-        if side >= size
-        else [-((size - side) // 2)]
-        for side, size in zip(shape_zyx, window, strict=True)
-    ]
-    return list(itertools.product(*per_axis))
+@dataclass(frozen=True)
+class Tiling:
+    window: Sequence[int]
+    overlap: float = TEST_OVERLAP
+    stride: Sequence[int] | None = None
+    """In place of the overlap."""
+    batch: int | None = None
+    pads_with_edge: bool = False
+
+    def starts(self, shape_zyx: Sequence[int]) -> list[tuple[int, ...]]:
+        """Evenly spread. A window that is larger than the image is centred on it, and starts before zero."""
+        strides = np.clip(self.stride or np.multiply(self.window, 1 - self.overlap), 1, self.window)
+        per_axis = [
+            np.linspace(0, spare, math.ceil(spare / stride) + 1).round().astype(int).tolist()
+            if spare >= 0
+            else [-(-spare // 2)]
+            for spare, stride in zip(np.subtract(shape_zyx, self.window).tolist(), strides, strict=True)
+        ]
+        return list(itertools.product(*per_axis))
+
+
+def validation_tiling(plan: SegmentationPlan) -> Tiling:
+    return Tiling(plan.crop_size, VALIDATION_OVERLAP, pads_with_edge=plan.padding_mode is PaddingMode.Edge)
+
+
+def prediction_tiling(plan: SegmentationPlan, settings: WindowSettings, shape_zyx: Sequence[int]) -> Tiling:
+    window = np.array(settings.test_crop_size or plan.crop_size)
+    if tuple(window) != plan.crop_size:
+        if plan.levels and not plan.levels[0].has_batch_norm:
+            raise SettingsError("The planner's network must predict at its crop_size. Leave out test_crop_size.")
+        multiple = np.array(total_stride(plan.levels)) if plan.levels else np.gcd(window, plan.crop_size)
+        if (window % multiple).any():
+            raise SettingsError(f"test_crop_size must be a multiple of {tuple(multiple.tolist())}.")
+        window = np.minimum(window, -(-np.array(shape_zyx) // multiple) * multiple)
+    pads_with_edge = plan.padding_mode is PaddingMode.Edge
+    return Tiling(
+        window.tolist(), TEST_OVERLAP, settings.inference_stride_size, settings.inference_batch_size, pads_with_edge
+    )
 
 
 @torch.no_grad()
 def blended_logits(
     model: Callable[[torch.Tensor], torch.Tensor],
     image_CZYX: torch.Tensor,
-    window: Sequence[int],
-    overlap: float,
+    tiling: Tiling,
     region: Box | None = None,
 ) -> torch.Tensor:
     """Logits (K, Z, Y, X) of the image, or of a region. Each window counts most at its centre."""
     whole = tuple(slice(0, side) for side in image_CZYX.shape[1:])
-    region = region or whole
+    region, window = region or whole, tiling.window
     boxes = [
         tuple(slice(start, start + size) for start, size in zip(starts, window, strict=True))
-        for starts in window_starts(image_CZYX.shape[1:], window, overlap)
+        for starts in tiling.starts(image_CZYX.shape[1:])
     ]
     boxes = [box for box in boxes if all(part.stop > part.start for part in _shared(box, region))]
     z, y, x = (torch.signal.windows.gaussian(size, std=size / 6, device=image_CZYX.device) for size in window)
     bell_ZYX = z[:, None, None] * y[:, None] * x
     total_KZYX, weight_ZYX = None, torch.zeros_like(image_CZYX[0][region])
-    for first in range(0, len(boxes), _WINDOWS_PER_BATCH):
-        batch = boxes[first : first + _WINDOWS_PER_BATCH]
-        # Always a full batch: a single small volume leaves oneDNN for a kernel that is four times slower.
-        inputs = [_cut(image_CZYX, box, whole) for box in itertools.islice(itertools.cycle(batch), _WINDOWS_PER_BATCH)]
+    size = tiling.batch or max(_VOXELS_PER_BATCH // math.prod(window), 2)
+    for first in range(0, len(boxes), size):
+        batch = boxes[first : first + size]
+        # A single small volume leaves oneDNN for a kernel that is four times slower, so it goes twice.
+        inputs = [_cut(image_CZYX, box, whole, tiling.pads_with_edge) for box in batch]
+        inputs *= min(size, 2) if len(batch) == 1 else 1
         for box, logits_KZYX in zip(batch, model(torch.stack(inputs)), strict=False):
             if total_KZYX is None:
                 total_KZYX = weight_ZYX.new_zeros(len(logits_KZYX), *weight_ZYX.shape)
@@ -71,8 +103,8 @@ def _shared(box: Box, other: Box) -> Box:
     return tuple(slice(max(b.start - a.start, 0), min(a.stop, b.stop) - a.start) for a, b in pairs)
 
 
-def _cut(image_CZYX: torch.Tensor, box: Box, whole: Box) -> torch.Tensor:
+def _cut(image_CZYX: torch.Tensor, box: Box, whole: Box, pads_with_edge: bool) -> torch.Tensor:
     margins = [
         n for a, b in zip(box[::-1], whole[::-1], strict=True) for n in (max(-a.start, 0), max(a.stop - b.stop, 0))
     ]
-    return functional.pad(image_CZYX[:, *_shared(whole, box)], margins)
+    return functional.pad(image_CZYX[:, *_shared(whole, box)], margins, "replicate" if pads_with_edge else "constant")

@@ -30,11 +30,11 @@ class VisitReader(CaseReader):
         by_subject = order.groupby("subject", sort=False)
         lengths, places = by_subject.size().reindex(self.subjects).to_numpy(), by_subject.cumcount()
         if config.sequence_target_positions is None:
-            labels = [self.one_label_each(self.table, "Give it one label, or set sequence_target_positions.")]
+            labels = [self.labels_from([self.table], "Give it one label, or set sequence_target_positions.")]
             visits = [lengths - 1]
         else:
             at = [order["time"] == position for position in config.sequence_target_positions]
-            labels = [self.one_label_each(self.table[rows], "Give it one label for each position.") for rows in at]
+            labels = [self.labels_from([self.table[rows]], "Give it one label for each position.") for rows in at]
             visits = [places[rows].groupby(order["subject"]).max().reindex(self.subjects).fillna(-1) for rows in at]
         subject_major = np.arange(len(labels) * len(self.subjects)).reshape(len(labels), -1).T.ravel()
         return self.cases(

@@ -1,7 +1,5 @@
 """Random changes of pose and intensity that image models share."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
@@ -28,18 +26,6 @@ def random_poses(
     rotations_B33 = Rotation.from_rotvec(draws_B7[:, :3] * turns * _LARGEST_TURN_RADIANS).as_matrix()
     log_zooms_B3 = (draws_B7[:, 3:4] + draws_B7[:, 4:] / 3) * _LARGEST_LOG_ZOOM * can_zoom * ~is_flat
     return rotations_B33 * np.exp(log_zooms_B3)[:, None] * spacing / spacing[:, None]
-
-
-def sampling_grid(
-    matrix: np.ndarray, centre: np.ndarray, shape_zyx: Sequence[int], device: torch.device
-) -> torch.Tensor:
-    """`grid_sample`'s grid (1, Z, Y, X, 3) for the points `matrix @ offset + centre`, given in (Z, Y, X) order."""
-    columns = torch.tensor(np.vstack([matrix.T, centre])[:, ::-1].copy(), dtype=torch.float32, device=device)
-    z, y, x = (
-        (torch.arange(count, device=device) - (count - 1) / 2)[:, None] * column
-        for count, column in zip(shape_zyx, columns, strict=False)
-    )
-    return ((z + columns[3])[:, None, None] + (y[:, None] + x))[None]
 
 
 def jitter_intensity(values: torch.Tensor, rng: np.random.Generator, strengths: ArrayLike) -> None:

@@ -44,12 +44,14 @@ def shuffled_index(seed: int, count: int, position: int) -> int:
     return int(_permutation(seed, count, position // count)[position % count])
 
 
-def drawn_indices(seed: int, count: int, positions: Sequence[int], cumulative_chances: np.ndarray | None) -> list[int]:
-    """By shuffled passes, or else each by its chance. Either way an index depends on its position alone."""
+def drawn_indices(
+    seed: int | None, count: int, positions: Sequence[int], cumulative_chances: np.ndarray | None
+) -> list[int]:
+    """In passes, shuffled if there is a seed, or else each by its chance. An index depends on its position alone."""
     if cumulative_chances is None:
-        return [shuffled_index(seed, count, position) for position in positions]
+        return [position % count if seed is None else shuffled_index(seed, count, position) for position in positions]
     draws = (
-        np.array([shuffled_index(seed, _CHANCE_LEVELS, position) for position in positions]) + 0.5
+        np.array([shuffled_index(seed or 0, _CHANCE_LEVELS, position) for position in positions]) + 0.5
     ) / _CHANCE_LEVELS
     return np.searchsorted(cumulative_chances[:-1], draws).tolist()
 

@@ -1,6 +1,7 @@
 """The base class of all configs. It loads without torch or pandas, so that `--help` is quick."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from pydantic import PrivateAttr
@@ -8,6 +9,7 @@ from pydantic import PrivateAttr
 from voxsight.data.modes import ModelExecutionMode
 from voxsight.parallel.config import DeviceSettings
 from voxsight.settings import SettingsError, as_paths
+from voxsight.training.left_out import LEFT_OUT
 from voxsight.training.options import (
     EvaluationSettings,
     LRSchedulerType,
@@ -33,11 +35,17 @@ class ModelConfigBase(
     """Settings and hooks of a model. The planner chooses each field that is left as None."""
 
     # The fields that `predict`, and besides them `evaluate`, may change for a trained model.
-    prediction_fields: ClassVar[tuple[str, ...]] = ("test_time_augmentation", *DeviceSettings.model_fields)
+    prediction_fields: ClassVar[tuple[str, ...]] = ("test_time_augmentation", "log_level", *DeviceSettings.model_fields)
     evaluation_fields: ClassVar[tuple[str, ...]] = (
         *("local_dataset", "dataset_csv", "group_column", "breakdown_columns", "cache_dir", "generate_report"),
+        "restrict_subjects",
     )
 
+    left_out: ClassVar[Mapping[str, str]] = LEFT_OUT
+    # Overriding one of these makes a model depend on its class.
+    input_hooks: ClassVar[tuple[str, ...]] = ()
+
+    _table: Any = PrivateAttr(None)
     _pipeline: Any = PrivateAttr(None)
     _plan: Any = PrivateAttr(None)
     _planned_fields: frozenset[str] = PrivateAttr(frozenset())
@@ -50,12 +58,23 @@ class ModelConfigBase(
         """The split in the data set's splits.csv, or else 70% training, 10% validation and 20% test, by group."""
         return self.pipeline.default_splits(dataset_df)
 
+    def pre_process_dataset_dataframe(self) -> None:
+        """Change `self.dataset_data_frame`, a dataset.csv with every cell as text, before it is used."""
+
+    def generate_custom_report(self, report_dir: Path, model_proc: str) -> Path | None:
+        """Write a report of your own into the run's folder, after the test."""
+        return None
+
     def create_callbacks(self) -> "Sequence[Callback]":
         """Your own callbacks."""
         return []
 
     def validate(self) -> None:  # type: ignore[override]
         """Checks that span several fields. They run once all flags are applied."""
+        for hook in filter(lambda name: callable(getattr(self, name, None)), self.left_out):
+            raise SettingsError(f"Voxsight never calls {hook}. {self.left_out[hook]}")
+        if len(as_paths(self.local_weights_path)) > 1 and self.train:
+            raise SettingsError("Training starts from one model. Several in local_weights_path need --no-train.")
         if self.l_rate_scheduler is LRSchedulerType.MultiStep and not self.l_rate_multi_step_milestones:
             raise SettingsError("The MultiStep schedule needs l_rate_multi_step_milestones.")
         if self.dataset_weights and len(self.dataset_weights) != len(as_paths(self.local_dataset)):
@@ -76,6 +95,23 @@ class ModelConfigBase(
             ModelExecutionMode.TRAIN: self.pipeline.training_epoch(0),
             ModelExecutionMode.VAL: self.pipeline.validation_batches(),
         }
+
+    @property
+    def dataset_data_frame(self) -> "pd.DataFrame":
+        return self._table
+
+    @dataset_data_frame.setter
+    def dataset_data_frame(self, table: "pd.DataFrame") -> None:
+        self._table = table
+
+    def edited(self, table: "pd.DataFrame") -> "pd.DataFrame":
+        """The table after `pre_process_dataset_dataframe`."""
+        if not self.edits_tables:
+            return table
+        self._table = table.copy()
+        self.pre_process_dataset_dataframe()
+        table = self._table if self._table.index.is_unique else self._table.reset_index(drop=True)
+        return table.astype(object).fillna("").map(str).astype(object)
 
     @property
     def pipeline(self) -> "Pipeline[Any, Any]":
@@ -100,7 +136,16 @@ class ModelConfigBase(
 
     @property
     def has_custom_splits(self) -> bool:
-        return self._overrides("get_model_train_test_dataset_splits")
+        hook = "get_model_train_test_dataset_splits"
+        return getattr(type(self), hook) is not getattr(ModelConfigBase, hook)
+
+    @property
+    def edits_tables(self) -> bool:
+        return self._overrides("pre_process_dataset_dataframe")
+
+    @property
+    def has_custom_inputs(self) -> bool:
+        return any(map(self._overrides, self.input_hooks))
 
     @property
     def seed(self) -> int:

@@ -14,7 +14,7 @@ from voxsight.errors import UserError, did_you_mean
 from voxsight.parallel.ranks import on_main
 from voxsight.reports.breakdown import SEEN_IN, SUBJECTS_FILE
 from voxsight.reports.page import Findings
-from voxsight.terminal import warn
+from voxsight.terminal import say, warn
 from voxsight.training.model_folder import SavedModel
 from voxsight.training.pipeline import Pipeline
 
@@ -24,8 +24,8 @@ _KEY_LENGTH, _MOST_VALUES = 16, 50
 
 def seen_keys(pipeline: Pipeline[Any, Any]) -> dict[str, list[str]]:
     """One-way digests of what a model learned from, also before it was fine-tuned."""
-    source = pipeline.config.local_weights_path
-    earlier = SavedModel.open(source).description["seen"] if source else {}
+    source = SavedModel.named_by(pipeline.config)
+    earlier = source.description["seen"] if source else {}
     own = {
         mode.value: {key for subject in pipeline.subjects(mode) for key in _keys(pipeline, subject)}
         for mode in (TRAIN, VAL)
@@ -57,6 +57,16 @@ def evaluate_subjects(
     return replace(
         findings, headline=f"NOT A FAIR TEST, {len(met)} seen in training or validation. {findings.headline}"
     )
+
+
+def score_other_splits(pipeline: Pipeline[Any, Any], model: SavedModel, test_folder: Path) -> None:
+    """Those that the config asks for, each into a folder beside the test's."""
+    config = pipeline.config
+    for mode, is_wanted in ((TRAIN, config.inference_on_train_set), (VAL, config.inference_on_val_set)):
+        if is_wanted and (subjects := pipeline.subjects(mode)):
+            folder = test_folder.with_name(mode.value)
+            findings = pipeline.on_ranks(pipeline.score, model, describe(pipeline, subjects), folder)
+            say(f"{mode.value}: {findings.headline}.")
 
 
 def pool_folds(pipeline: Pipeline[Any, Any], model: SavedModel, folders: Sequence[Path], folder: Path) -> Findings:

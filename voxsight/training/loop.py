@@ -130,7 +130,7 @@ class Trainer:
         self._emit("on_validation_start")
         steps = self._steps_for(batches, in_training_mode=False)
         data_seconds = compute_seconds = 0.0
-        for index in ranks.share(range(len(batches))):
+        for index in ranks.share(range(len(batches))[: self.config.pl_limit_val_batches]):
             seed_globals(self.config.seed, Stream.VALIDATION, index)
             sample = batches[index]
             data_seconds += self.budget.tick()

@@ -27,7 +27,8 @@ _NOT_STORED = {
     *DeviceSettings.model_fields,
     *("local_dataset", "local_weights_path", "cache_dir"),
     *("dataset_csv", "webhook_url", "pretrained_encoder", "train", "generate_report"),
-    *("breakdown_columns", "group_column"),
+    *("breakdown_columns", "group_column", "restrict_subjects", "log_level", "num_dataload_workers"),
+    *("dataset_weights", "detect_anomaly"),
 }
 
 _LEAST_TRANSFERRED_SHARE = 0.25
@@ -54,6 +55,7 @@ class Member:
 class SavedModel:
     folder: Path
     description: dict[str, Any]
+    given_members: Sequence["SavedModel"] = ()
 
     @classmethod
     def write(cls, folder: Path, config: ModelConfigBase, network: nn.Module, **facts: Any) -> "SavedModel":
@@ -66,6 +68,7 @@ class SavedModel:
             "kind": config.plan.kind,
             "model_name": type(config).__name__,
             "custom_network": config.has_custom_network,
+            "custom_inputs": config.has_custom_inputs,
             "custom_loss": config.has_custom_loss,
             "weights_sha256": file_digest(folder / WEIGHTS_FILE),
             "settings": config.as_json(exclude=hidden),
@@ -80,14 +83,20 @@ class SavedModel:
         names = [f"member_{number}" for number in range(len(models))]
         for name, model in zip(names, models, strict=True):
             shutil.copytree(model.folder, folder / name, dirs_exist_ok=True)
-        seen = {
-            split: sorted({key for one in models for key in one.description["seen"][split]})
-            for split in ("Train", "Val")
-        }
-        checksum = digest([model.description["weights_sha256"] for model in models])
-        own = {"members": names, "weights_sha256": checksum, "calibration": calibration, "seen": seen}
-        write_json(folder / DESCRIPTION_FILE, models[0].description | own)
+        write_json(folder / DESCRIPTION_FILE, _joint_description(models, calibration) | {"members": names})
         return cls.open(folder)
+
+    @classmethod
+    def named_by(cls, config: ModelConfigBase) -> "SavedModel | None":
+        """In `local_weights_path`. Several are an ensemble that is not written down."""
+        models = [cls.open(path) for path in as_paths(config.local_weights_path)]
+        if len(models) < 2:
+            return next(iter(models), None)
+        members = [member for model in models for member in model.members]
+        if len(set(map(_interface, members))) > 1:
+            raise FileError(models[1].folder, "It has other inputs or outputs than the first.", "Leave it out.")
+        calibration = config.unplanned_copy().pipeline.combine([member.calibration for member in members])
+        return cls(models[0].folder, _joint_description(members, calibration), members)
 
     @classmethod
     def open(cls, folder: Path) -> "SavedModel":
@@ -104,7 +113,8 @@ class SavedModel:
 
     @property
     def members(self) -> list["SavedModel"]:
-        return [self.open(self.folder / Path(name).name) for name in self.description.get("members", [])] or [self]
+        stored = (self.open(self.folder / Path(name).name) for name in self.description.get("members", []))
+        return list(self.given_members or stored) or [self]
 
     def plan(self, plan_type: type[KindPlan]) -> KindPlan:
         if self.description["kind"] != plan_type.kind:
@@ -149,3 +159,18 @@ class SavedModel:
             cause = f"Only {share:.0%} of this network's weights are found there."
             raise FileError(self.folder, cause, "Use the same network, or leave its settings unset.")
         return list(network.load_state_dict(fitting, strict=False).missing_keys)
+
+
+def _interface(model: SavedModel) -> str:
+    """What the members of an ensemble must share."""
+    values = {name: choice["value"] for name, choice in model.description["plan"].items()}
+    outputs = [target["outputs"] for target in values.get("targets", [])]
+    return digest(outputs, [values.get(name) for name in ("labels", "stored_channels", "image_channels", "layout")])
+
+
+def _joint_description(models: Sequence[SavedModel], calibration: dict[str, Any]) -> dict[str, Any]:
+    seen = {
+        split: sorted({key for one in models for key in one.description["seen"][split]}) for split in ("Train", "Val")
+    }
+    checksum = digest([model.description["weights_sha256"] for model in models])
+    return models[0].description | {"weights_sha256": checksum, "calibration": calibration, "seen": seen}

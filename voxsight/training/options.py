@@ -31,6 +31,13 @@ class LRWarmUpType(Choice):
     Linear = "Linear"
 
 
+class LogLevel(Choice):
+    DEBUG = "DEBUG"
+    INFO = "INFO"
+    WARNING = "WARNING"
+    ERROR = "ERROR"
+
+
 class RunSettings(Settings):
     """Data, time and output"""
 
@@ -44,8 +51,8 @@ class RunSettings(Settings):
     """The number of epochs. With max_time too, training ends at whichever comes first."""
     random_seed: NonNegativeInt = 42
     """Seeds the weights, the sampling and the augmentation, but not the split."""
-    local_weights_path: Path | None = None
-    """A model folder to fine-tune, even on other structures or classes; or, with --no-train, to test."""
+    local_weights_path: Paths | None = None
+    """A model folder to fine-tune, even on other structures or classes. With --no-train, one or an ensemble to test."""
     train: bool = True
     """--no-train only tests the model in local_weights_path."""
     dataset_csv: str = "dataset.csv"
@@ -54,10 +61,16 @@ class RunSettings(Settings):
     """With several data sets, how often training draws from each. Unset: in proportion to their subjects."""
     group_column: str | None = None
     """The column that names a subject's person or family, which one split keeps whole. Unset: group or groupID."""
+    restrict_subjects: Annotated[str, Field(pattern=r"^(\d*|(\d*|\+),(\d*|\+),(\d*|\+))$")] | None = None
+    """The most subjects in each split: N, or train,val,test as in 20,,5. One + gets those that the others drop."""
     cache_dir: Path | None = None
     """Where preprocessed images are kept. Unset: the user's cache folder."""
     generate_report: bool = True
     """Write report.html."""
+    num_dataload_workers: NonNegativeInt | None = None
+    """Threads that read and preprocess images. Unset: one for each core, up to 8."""
+    log_level: LogLevel = LogLevel.INFO
+    """WARNING leaves out the progress messages."""
 
 
 class EvaluationSettings(Settings):
@@ -71,6 +84,10 @@ class EvaluationSettings(Settings):
     """Columns of the table or of splits.csv by which to break the scores down. Unset: site or institutionId."""
     inference_on_test_set: bool = True
     """Test the model after training."""
+    inference_on_val_set: bool = False
+    """Also score the validation split in the same way, into best_validation_epoch/Val."""
+    inference_on_train_set: bool = False
+    """Also score the training split in the same way, into best_validation_epoch/Train."""
     test_time_augmentation: bool = False
     """Average the predictions for several changed copies of each image. It takes up to eight times as long."""
 
@@ -79,9 +96,13 @@ class OptimizerSettings(Settings):
     """Optimiser"""
 
     train_batch_size: PositiveInt | None = None
-    """Samples in a batch."""
+    """Samples in a batch, over all devices together."""
     steps_per_epoch: PositiveInt | None = None
     """Weight updates in an epoch."""
+    pl_limit_train_batches: PositiveInt | None = None
+    """The most weight updates in an epoch."""
+    shuffle: bool = True
+    """False takes the training subjects in the order of their ids."""
     accumulate_grad_batches: PositiveInt = 1
     """Batches whose gradients are averaged into one weight update."""
     optimizer_type: OptimizerType | None = None
@@ -152,6 +173,12 @@ class MonitoringSettings(Settings):
     """A smaller gain than this does not restart the patience."""
     pl_check_val_every_n_epoch: PositiveInt = 1
     """Epochs between validations. The last epoch is always validated."""
+    pl_limit_val_batches: PositiveInt | None = None
+    """The most batches in a validation."""
+    detect_anomaly: bool = False
+    """Have torch name the operation that first gives NaN. It is slow."""
+    pl_deterministic: bool = False
+    """Have torch take repeatable algorithms on a GPU, as it does on a CPU."""
     checkpoint_interval: Seconds = 300.0
     """Time between checkpoints within an epoch. Each epoch also ends with one."""
     checkpoints_to_keep: Annotated[int, Field(ge=2)] = 2

@@ -157,7 +157,7 @@ class Pipeline(ABC, Generic[Config, KindPlan]):
     def splits(self) -> DatasetSplits:
         """The run's split. A fold's held-out part is its test split, and it validates on a share of the rest."""
         if self.config.cross_validation_split_index < 0:
-            return self._whole_splits
+            return self.whole_splits
         fold, dataset = self.folds[self.config.cross_validation_split_index], self.dataset
         inner = DatasetSplits.from_proportions(
             fold.train,
@@ -173,7 +173,7 @@ class Pipeline(ABC, Generic[Config, KindPlan]):
     @cached_property
     def folds(self) -> list[DatasetSplits]:
         count = self.config.number_of_cross_validation_splits
-        return replace(self._whole_splits, group_column=GROUP).get_k_fold_cross_validation_splits(
+        return replace(self.whole_splits, group_column=GROUP).get_k_fold_cross_validation_splits(
             count, strata=self._strata
         )
 
@@ -190,13 +190,14 @@ class Pipeline(ABC, Generic[Config, KindPlan]):
         else:
             present = list(self.dataset.table[self.dataset.subject_column].unique())
             refuse([*self.dataset.faults, *(self.fixed_split.mismatches(present) if self.fixed_split else [])])
-            subjects = sorted(self.in_scope(present))
+            limit = (self.config.restrict_subjects or "").rpartition(",")[2]
+            subjects = sorted(self.in_scope(present))[: int(limit) if limit.isdigit() else None]
         if not subjects:
             raise UserError("The split has no test subjects, so there is nothing to evaluate.")
         return subjects
 
     @cached_property
-    def _whole_splits(self) -> DatasetSplits:
+    def whole_splits(self) -> DatasetSplits:
         """The split, once every subject has passed every check."""
         dataset = self.dataset
         try:
@@ -210,6 +211,8 @@ class Pipeline(ABC, Generic[Config, KindPlan]):
         if not isinstance(splits, DatasetSplits):
             raise UserError("get_model_train_test_dataset_splits must return a DatasetSplits.")
         splits.subject_column = dataset.subject_column
+        if self.config.restrict_subjects:
+            splits = splits.restrict_subjects(self.config.restrict_subjects)
         copies = splits.shared(self._joined_by(self._image_keys()), "image")
         refuse([*dataset.faults, *splits.shared(self.groups, "group"), *copies])
         if splits.train.empty:
@@ -241,8 +244,8 @@ class Pipeline(ABC, Generic[Config, KindPlan]):
     def create_plan(self) -> KindPlan:
         config = self.config
         inherited = {}
-        if config.local_weights_path:
-            source = SavedModel.open(config.local_weights_path).plan(self.plan_type)
+        if start := SavedModel.named_by(config):
+            source = start.plan(self.plan_type)
             inherited = {name: getattr(source, name) for name in source.network_fields}
         self.subjects(ModelExecutionMode.TRAIN)  # Faults in the data come before anything slow.
         device = DeviceProfile.measure(config) if config.max_time else DeviceProfile.nominal(config)

@@ -52,6 +52,8 @@ class Planner:
     def choose_length(self, steps: int, steps_per_epoch: int, epoch_reason: str, *, is_enough: bool = False) -> int:
         """Returns the steps per epoch. `is_enough` says that more steps would not help, even given time."""
         steps_per_epoch = self.choose("steps_per_epoch", steps_per_epoch, epoch_reason)
+        if steps_per_epoch > (limit := self.config.pl_limit_train_batches or steps_per_epoch):
+            steps_per_epoch = self.record("steps_per_epoch", limit, "pl_limit_train_batches")
         epochs = math.ceil(steps / steps_per_epoch)
         if self.config.max_time and not is_enough:
             self.choose("num_epochs", None, f"the clock ends the run, after about {epochs} epochs")
