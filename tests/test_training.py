@@ -149,7 +149,7 @@ def test_validation_and_logging_do_not_change_training(any_kind, tmp_path, with_
 def test_the_clock_ends_a_run_with_its_schedule_complete(people_folder, tmp_path, monkeypatch):
     ticks = itertools.count()
     monkeypatch.setattr(state, "time", SimpleNamespace(perf_counter=lambda: next(ticks) / 10))
-    run = train(quick_table(people_folder, tmp_path, max_time=60, num_epochs=None, steps_per_epoch=50, l_rate=0.01))
+    run = train(quick_table(people_folder, tmp_path, max_time=60, num_epochs=None, steps_per_epoch=40, l_rate=0.01))
     assert run.read("run")["seconds"]["train"] == pytest.approx(60, abs=0.9)
     assert epochs(run)["learning_rate"].iloc[-1] < 0.0002
     assert len(epochs(run)) == len(epochs(run, "Val")) == 4
