@@ -8,7 +8,7 @@ run: .venv/installed
 	$(BIN)/python runner.py --model=Prostate
 
 test: .venv/installed-dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -17,7 +17,10 @@ from synthetic_dicom import write_patient
 
 def write_export(data: Path, folder: Path) -> Path:
     for path in sorted((data / "imagesTr").glob("*.nii.gz")):
-        subject, mask = path.name.removesuffix(".nii.gz"), np.array(nibabel.load(data / "labelsTr" / path.name).dataobj)
+        subject, mask = (
+            path.name.removesuffix(".nii.gz"),
+            np.asanyarray(nibabel.load(data / "labelsTr" / path.name).dataobj),
+        )
         tags = {"PatientID": subject, "Modality": "MR"}
         write_patient(folder / subject, nibabel.load(path), {"prostate": mask > 0}, **tags)
     shutil.copy(data / "splits.csv", folder)

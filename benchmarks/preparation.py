@@ -47,7 +47,7 @@ def write_copies(data: Path, folder: Path, copies: int) -> Path:
     folder.mkdir()
     for case in description["training"]:
         image = nibabel.load(data / case["image"])
-        voxels = np.array(image.dataobj)
+        voxels = np.asanyarray(image.dataobj)
         for _ in range(copies):
             voxels[0, 0, 0] += 1
             nibabel.save(nibabel.Nifti1Image(voxels, image.affine), folder / f"{len(cases)}.nii.gz")

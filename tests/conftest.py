@@ -3,11 +3,16 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
 
 from synthetic import quick, write_decathlon
 from synthetic_tables import people, quick_sequence, quick_table, visits, write_table
 from voxsight import train
+
+# The tests run in two processes, whose threads would otherwise spin against each other.
+torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
 
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")

@@ -209,3 +209,9 @@ def test_two_runs_that_store_one_entry_at_once(tmp_path):
     cache = ArrayCache(tmp_path)
     assert cache.get("key", lose_the_race)["a"].tolist() == [0, 1, 2, 3, 4]
     assert len(list(cache.folder.iterdir())) == 1
+
+
+def test_a_channel_that_one_row_spells_in_another_case(tmp_path):
+    table = write_innereye(tmp_path / "data") / "dataset.csv"
+    table.write_text(table.read_text().replace("4/mri.nii.gz,mri", "4/mri.nii.gz,MRI"))
+    assert quick(table, tmp_path / "out").plan.image_channels == ["mri"]

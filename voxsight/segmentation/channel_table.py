@@ -6,6 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from voxsight.data.cache import ArrayCache
+from voxsight.data.cells import canonical
 from voxsight.data.splits import GROUP
 from voxsight.data.tables import SUBJECT, path_in, read_table, require_filled, require_no_summary
 from voxsight.errors import Fault, FileError
@@ -31,6 +32,7 @@ def read_channel_table(path: Path, config: SegmentationModelBase | None = None) 
     require_no_summary(path, table, SUBJECT)
     for column in (SUBJECT, _PATH, _CHANNEL):
         require_filled(path, table, column)
+    table[_CHANNEL] = table[_CHANNEL].groupby(table[_CHANNEL].map(canonical)).transform("first")
     files: dict[str, Rows] = {}
     for subject, channel, cell in zip(table[SUBJECT], table[_CHANNEL], table[_PATH], strict=True):
         files.setdefault(subject, {}).setdefault(channel, []).append(path_in(path.parent, cell))
