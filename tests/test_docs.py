@@ -1,4 +1,3 @@
-import glob
 import re
 import shlex
 from pathlib import Path
@@ -22,15 +21,11 @@ def run_examples(page):
     for language, code in re.findall(r"```(python|sh)\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL):
         if language == "sh":
             for line in code.splitlines():
+                words = shlex.split(line)[1:]
                 assert (
-                    main(
-                        [
-                            re.sub(r"[^=]*\*.*", lambda path: glob.glob(path[0])[0], word)
-                            for word in shlex.split(line)[1:]
-                        ]
-                    )
+                    main([re.sub(r"[^=]*\*.*", lambda path: str(next(Path().glob(path[0]))), one) for one in words])
                     == 0
-                )  # noqa: PTH207
+                )
         elif named := re.match(r"# (\w+\.py)\n", code):
             Path(named[1]).write_text(code)
         else:

@@ -48,12 +48,12 @@ def compare(
     table["p_corrected"] = table.groupby("Metric")["p"].transform(lambda values: statistics.holm(values.tolist()))
     changes = pairs[["Subject", "Target", "Metric", "A", "B"]].assign(Difference=pairs["B"] - pairs["A"])
     changes = changes.sort_values("Difference", key=abs, ascending=False, kind="stable")
+    if output_to is not None:
+        _write(Path(output_to).expanduser(), folders, table, changes, warnings)
     for warning in warnings:
         warn(warning)
     say(f"A: {folders[0]}\nB: {folders[1]}\n{_NOTE}\n\n{_as_text(table)}")
     say(f"\nThe subjects that changed most:\n{_as_text(changes.head(_MOST_CHANGES))}")
-    if output_to is not None:
-        _write(Path(output_to).expanduser(), folders, table, changes, warnings)
     return table
 
 
