@@ -53,12 +53,13 @@ def test_shuffled_files_among_strays_in_a_folder_or_a_zip(series, tmp_path):
     assert image_file_digest(zipped) == image_file_digest(tmp_path / "CT")
 
 
-def test_each_slice_has_its_own_scale_and_compression(series, tmp_path):
+@pytest.mark.parametrize("syntax", [pydicom.uid.RLELossless, pydicom.uid.JPEGLSLossless])
+def test_each_slice_has_its_own_scale_and_compression(series, tmp_path, syntax):
     before = image_file_digest(tmp_path / "CT")
     changed = series[2]
     changed.set_pixel_data(changed.pixel_array * 2, "MONOCHROME2", 16)
     changed.RescaleSlope = 0.5
-    changed.compress(pydicom.uid.RLELossless)
+    changed.compress(syntax)
     save(changed, tmp_path / "CT" / f"IM{changed.InstanceNumber:03}")
     assert_is_the_source(tmp_path / "CT")
     assert image_file_digest(tmp_path / "CT") != before
@@ -294,3 +295,12 @@ def test_what_a_folder_stands_for(tmp_path):
         archive.writestr("readme", "no scan")
     assert images_given_as(tmp_path) == [tmp_path / "a", tmp_path / "b.1"]
     assert images_given_as(tmp_path / "a") == [tmp_path / "a"]
+
+
+def test_a_detached_header_follows_its_data_file(tmp_path):
+    SimpleITK.WriteImage(SimpleITK.GetImageFromArray(np.zeros((2, 2, 2), np.uint8)), tmp_path / "scan.mhd")
+    before = image_file_digest(tmp_path / "scan.mhd")
+    (tmp_path / "scan.raw").write_bytes(bytes(range(8)))
+    assert (
+        image_file_digest(tmp_path / "scan.mhd") != before and read_volume(tmp_path / "scan.mhd").voxels_CZYX.max() == 7
+    )

@@ -30,7 +30,7 @@ from synthetic import (
     write_splits,
 )
 from synthetic_dicom import BIRTH_DATE, PATIENT_ID, write_export, write_patient, write_series
-from synthetic_tables import people, quick_scalar, quick_table, write_table
+from synthetic_tables import people, quick_scalar, quick_table, write_pictures, write_table
 from voxsight import DatasetError, ModelExecutionMode, UserError, check, evaluate, predict, train
 from voxsight.app import main
 from voxsight.imaging.alignment import read_mask
@@ -353,3 +353,29 @@ def test_the_folds_of_an_ensemble_agree_on_their_classes(tmp_path):
     config = quick(data, tmp_path, number_of_cross_validation_splits=2)
     first, second = (config.changed(cross_validation_split_index=fold).plan.labels for fold in range(2))
     assert first.structures == second.structures and first.class_count == 4
+
+
+def test_two_tables_find_their_own_pictures(tmp_path):
+    folders = write_pictures(tmp_path / "a"), write_pictures(tmp_path / "b", (0.3, 0.7))
+    digests = quick_scalar(list(folders), tmp_path / "out").pipeline.dataset.image_digests
+    assert len(digests) == 120 and digests["1@a"] != digests["1@b"]
+
+
+def test_a_second_modality_in_the_same_frame_is_a_channel(tmp_path):
+    image, truth = draw(0)
+    for patient in "ab":
+        write_patient(tmp_path / patient, image, {"one": truth.get_fdata() == 2}, FrameOfReferenceUID="1.2.3")
+        write_series(
+            tmp_path / patient / "PET", -image.get_fdata(), image.affine, FrameOfReferenceUID="1.2.3", Modality="PT"
+        )
+    scan = load_subject(quick(tmp_path, ".", image_channels="CT,PT").pipeline.catalogue, "a")[0]
+    np.testing.assert_allclose(scan.image.voxels_CZYX[0], -scan.image.voxels_CZYX[1], atol=1)
+
+
+def test_structure_sets_are_scored_as_predictions(blobs, export, tmp_path):
+    (tmp_path / "theirs").mkdir()
+    for subject, source in (("s8", "s8"), ("s9", "s4")):
+        shutil.copy(export / source / "RS.dcm", tmp_path / "theirs" / f"{subject}.dcm")
+    evaluate(local_dataset=blobs, predictions=tmp_path / "theirs", output_to=tmp_path / "out")
+    scores = pd.read_csv(tmp_path / "out" / "metrics.csv").set_index(["Patient", "Structure"])["Dice"]
+    assert (scores["s8"].tolist(), scores["s9", "other"]) == ([1, 1], 0) and 0.3 < scores["s9", "one"] < 1

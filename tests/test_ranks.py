@@ -167,3 +167,19 @@ def test_a_batch_script_without_srun_is_one_process():
         "SLURM_CPUS_PER_TASK": "6",
     }
     assert seat_from_environment(job | step) == Seat(5, 8, 1, 4, "tcp://n1:15000", 6)
+
+
+def test_a_script_without_a_main_guard_takes_its_own_class_to_the_ranks(people_folder, tmp_path):
+    (script := tmp_path / "script.py").write_text(f"""
+import torch, voxsight
+print("Started")
+class Own(voxsight.configs.Classification):
+    width: int = 3
+    def create_model(self):
+        return torch.nn.Sequential(torch.nn.Linear(self.number_of_features, self.width), torch.nn.Linear(self.width, 1))
+fields = dict(label_value_column="sick", num_epochs=1, num_processes=2, max_num_gpus=0, generate_report=False)
+voxsight.train(Own(local_dataset={str(people_folder)!r}, **fields))
+""")
+    output = subprocess.run([sys.executable, script], cwd=tmp_path, check=True, capture_output=True, text=True).stdout
+    assert output.count("Started") == output.count("The plan:") == 1
+    assert only_run(tmp_path / "outputs").read("config")["source"] == {"model": f"{script}:Own"}

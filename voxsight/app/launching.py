@@ -16,6 +16,7 @@ from voxsight.parallel.devices import prepare_process
 from voxsight.parallel.launch import launch
 from voxsight.terminal import log
 from voxsight.training.config import ModelConfigBase
+from voxsight.training.options import LogLevel
 
 Result = TypeVar("Result")
 
@@ -33,8 +34,11 @@ def _prepared(work: Callable[..., Result], config: ModelConfigBase, *arguments: 
     if config.pl_deterministic:
         torch.backends.cudnn.benchmark = False
         torch.use_deterministic_algorithms(True, warn_only=True)
-    with torch.autograd.set_detect_anomaly(config.detect_anomaly):
-        return work(config, *arguments)
+    try:
+        with torch.autograd.set_detect_anomaly(config.detect_anomaly):
+            return work(config, *arguments)
+    finally:
+        log.setLevel(LogLevel.INFO.name)
 
 
 @dataclass(frozen=True)

@@ -88,7 +88,12 @@ class _Residual(nn.Module):
 
 
 def _plus_enlarged(logits: torch.Tensor, coarse: torch.Tensor | None) -> torch.Tensor:
-    return logits if coarse is None else logits + resize(coarse, logits.shape[2:]).to(logits.dtype)
+    if coarse is None:
+        return logits
+    if torch.compiler.is_exporting():
+        return logits + functional.interpolate(coarse, logits.shape[2:], mode="trilinear")
+    # The same as matrix products, as for the posteriors.
+    return logits + resize(coarse, logits.shape[2:]).to(logits.dtype)
 
 
 def total_stride(levels: Sequence[Level]) -> Shape:
