@@ -27,7 +27,9 @@ def fill_outlines(outlines: Sequence[np.ndarray], shape: Sequence[int]) -> np.nd
     columns = start_N2[edge, 1] + (rows - start_N2[edge, 0]) * change_N2[edge, 1] / change_N2[edge, 0]
     crossings = np.zeros((shape[0], shape[1] + 1), bool)
     np.logical_xor.at(crossings, (rows, np.ceil(columns).clip(0, shape[1]).astype(int)), True)
-    mask = np.logical_xor.accumulate(crossings, axis=1)[:, :-1]
+    crossed = slice(first.min(), last.max())
+    crossings[crossed] = np.logical_xor.accumulate(crossings[crossed], axis=1)
+    mask = crossings[:, :-1]
     is_centred = ((edges_N22 % 1 == 0) & (edges_N22 >= 0) & (edges_N22 < shape)).all((1, 2))
     steps = np.gcd(*change_N2[is_centred].astype(int).T)
     edge, offset = _counting_up(steps + 1)

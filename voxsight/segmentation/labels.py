@@ -56,6 +56,11 @@ class Annotation:
 
     def mask(self, name: str, where: Any = ...) -> np.ndarray:
         codes, own = self.codes_ZYX[where], self.structures[name]
+        if where is ... and len(own) != 1:
+            # Looking codes up is slow, so it is done only around the structure.
+            mask_ZYX, box = np.zeros_like(codes, bool), self.box(name) or (slice(0),) * 3
+            mask_ZYX[box] = self.mask(name, box)
+            return mask_ZYX
         return codes == own[0] if len(own) == 1 else np.isin(np.arange(self.code_count), own)[codes]
 
     def counted(self, where: Any = ...) -> np.ndarray | bool:

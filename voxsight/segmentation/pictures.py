@@ -43,10 +43,10 @@ def contour_figure(scan: Scan, truth: Annotation, predicted: Annotation, names: 
     box = scan.content_box
     image_ZYX, truth_ZYX, predicted_ZYX = scan.image.voxels_CZYX[0][box], truth.codes_ZYX[box], predicted.codes_ZYX[box]
     # Through the structures within any that encloses the others.
-    sizes = {name: np.count_nonzero(truth.mask(name, box)) for name in truth.structures}
+    sizes = {name: np.count_nonzero(truth.mask(name, truth.box(name) or slice(0))) for name in truth.structures}
     largest = max(sizes, key=sizes.__getitem__)
     inner = [name for name in sizes if name != largest or sizes[name] < 10 * (sum(sizes.values()) - sizes[name])]
-    focus_ZYX = np.logical_or.reduce([truth.mask(name, box) for name in inner if sizes[name]] or [truth_ZYX > 0])
+    focus_ZYX = np.logical_or.reduce([truth.mask(name)[box] for name in inner or sizes])
     cuts = [axis for axis in _PLANES if 1 not in np.delete(image_ZYX.shape, axis)] or [0]
     figure, panels = new_figure(len(cuts), height=3.4)
     for axis, panel in zip(cuts, panels, strict=True):
