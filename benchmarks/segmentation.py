@@ -25,7 +25,7 @@ def runs(
     """Each with its tool, its budget, its seed, its predictions, its cost, and how long it really trained."""
     data = options.data / name
     for seconds in options.seconds:
-        for seed in range(options.seeds if seconds < ONE_SEED_FROM_SECONDS else 1):
+        for seed in options.seeds[: None if seconds < ONE_SEED_FROM_SECONDS else 1]:
             run, cost = train(
                 folder / "ours", model="Segmentation", local_dataset=data, max_time=seconds, random_seed=seed
             )
@@ -58,7 +58,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=SEGMENTATION_SETS)
     parser.add_argument("--seconds", type=float, nargs="*", default=[30, 60, 600])
     parser.add_argument("--peer_seconds", type=float, nargs="*", default=[60, 600])
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--nnunet", type=Path, help="a virtual environment with nnunetv2")
     parser.add_argument("--results", type=Path, default=Path("outputs/time_to_accuracy.csv"))
     options = parser.parse_args()
