@@ -16,7 +16,7 @@ from common import SEGMENTATION_SETS, Measured, measure, parser_with_data, print
 PREPARE = """
 import sys, time
 from voxsight.configs import Segmentation
-from voxsight.parallel.devices import prepare_process
+from voxsight.parallel.process import prepare_process
 prepare_process()
 pipeline = Segmentation(local_dataset=sys.argv[1], cache_dir=sys.argv[2]).pipeline
 start = time.perf_counter()

@@ -16,7 +16,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import voxsight
 from common import SEGMENTATION_SETS, parser_with_data, print_header, print_row
 from voxsight import configs
-from voxsight.parallel.devices import DeviceProfile, prepare_process
+from voxsight.parallel.capacity import DeviceProfile
+from voxsight.parallel.process import prepare_process
 from voxsight.training.optimization import create_optimizer
 
 SECONDS = 4

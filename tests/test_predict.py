@@ -254,7 +254,7 @@ def test_organs_of_twice_the_size_are_found_by_looking_again(trained, tmp_path):
     save(type(image)(image.get_fdata(), affine_for(image.shape, (4, 4, 4))), tmp_path / "giant.nii.gz")
     model = shutil.copytree(trained.model_folder, tmp_path / "model")
     description, scores = json.loads((model / "model.json").read_text()), []
-    for usual in (None, [4.3, 5.5]):
+    for usual in (None, 4.3):
         description["plan"]["usual_volume_ml"]["value"] = usual
         (model / "model.json").write_text(json.dumps(description))
         predict(model, tmp_path / "giant.nii.gz", folder := tmp_path / f"out{bool(usual)}")

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from synthetic import quick, rewrite
 from voxsight import PhotometricNormalizationMethod
 from voxsight.configs import Segmentation
-from voxsight.parallel.devices import DeviceProfile
+from voxsight.parallel.capacity import DeviceProfile
 from voxsight.segmentation.catalogue import Catalogue
 from voxsight.segmentation.familiarity import Looks
 from voxsight.segmentation.labels import Labels

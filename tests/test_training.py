@@ -27,7 +27,7 @@ from voxsight import (
     train,
 )
 from voxsight.configs import Classification
-from voxsight.parallel.devices import prepare_process
+from voxsight.parallel.process import prepare_process
 from voxsight.training import state
 from voxsight.training.checkpoint_file import read_checkpoint
 from voxsight.training.config import ModelConfigBase

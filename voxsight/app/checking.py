@@ -10,7 +10,7 @@ from voxsight.app.run_folder import require_outputs_outside
 from voxsight.app.training_run import check_and_plan
 from voxsight.data.tables import write_table
 from voxsight.errors import DatasetError, Fault, UserError, refuse
-from voxsight.parallel.devices import prepare_process
+from voxsight.parallel.process import prepare_process
 from voxsight.reports.overview import overview
 from voxsight.reports.page import Section, write_page
 from voxsight.reports.plots import report_style

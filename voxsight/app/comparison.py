@@ -128,15 +128,8 @@ def _row(
 ) -> tuple[dict[str, Any], np.ndarray]:
     resampled = statistics.bootstrap(lambda counts: second(counts) - first(counts), groups)
     (low, high), a, b = statistics.interval(resampled), first(np.ones(len(groups))), second(np.ones(len(groups)))
-    return {
-        "Metric": metric,
-        "n": len(groups),
-        "A": a,
-        "B": b,
-        "Difference": b - a,
-        "ci_low": low,
-        "ci_high": high,
-    }, resampled
+    row = {"Metric": metric, "n": len(groups), "A": a, "B": b, "Difference": b - a, "ci_low": low, "ci_high": high}
+    return row, resampled
 
 
 def _write(folder: Path, sources: list[Path], table: pd.DataFrame, changes: pd.DataFrame, warnings: list[str]) -> None:

@@ -37,10 +37,8 @@ def find_or_create(config: ModelConfigBase) -> Run:
     parent.mkdir(parents=True, exist_ok=True)
     with FileLock(parent / ".lock"):
         for run in (Run(path.parent) for path in sorted(parent.glob(f"*_{name}/run.json"), reverse=True)):
-            is_same = run.read("config")["settings"] == settings_of(whole) and run.read("data")["subjects"] == data_of(
-                whole
-            )
-            if is_same and not run.is_finished:
+            has_settings = run.read("config")["settings"] == settings_of(whole)
+            if has_settings and run.read("data")["subjects"] == data_of(whole) and not run.is_finished:
                 return run
         record_start(run := Run.create(parent, name), whole)
     return run

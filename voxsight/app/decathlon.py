@@ -27,11 +27,8 @@ def download(task: str, parent: Path) -> Path:
     apps = import_extra("monai.apps", "download")
     urls, checksums = apps.DecathlonDataset.resource, apps.DecathlonDataset.md5
     names = {name.partition("_")[2]: name for name in urls}
-    if not (
-        name := next(
-            (name for short, name in names.items() if task.casefold() in (short.casefold(), name.casefold())), None
-        )
-    ):
+    spellings = {one.casefold(): name for short, name in names.items() for one in (short, name)}
+    if not (name := spellings.get(task.casefold())):
         raise UserError(f"'{task}' is no Decathlon task.{did_you_mean(task, names)} They are {', '.join(names)}.")
     say(
         f"{name} is from the Medical Segmentation Decathlon (medicaldecathlon.com), under CC BY-SA 4.0.\n"

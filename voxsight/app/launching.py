@@ -12,8 +12,8 @@ import torch
 
 from voxsight.app import discovery
 from voxsight.data.workers import limit_threads
-from voxsight.parallel.devices import prepare_process
 from voxsight.parallel.launch import launch
+from voxsight.parallel.process import prepare_process
 from voxsight.terminal import log
 from voxsight.training.config import ModelConfigBase
 from voxsight.training.options import LogLevel

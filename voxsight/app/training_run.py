@@ -17,13 +17,15 @@ from voxsight.app.kinds import create_model_training_steps
 from voxsight.app.resuming import attempt_key, data_of, record_config, restore_config
 from voxsight.app.run_folder import Run
 from voxsight.app.run_report import show_plan, split_subjects, training_section, write_report
-from voxsight.data.splits import SPLITS_FILE, TEST, TRAIN, VAL
+from voxsight.data.fixed_split import SPLITS_FILE
+from voxsight.data.splits import TEST, TRAIN, VAL
 from voxsight.data.tables import write_table
 from voxsight.errors import Interrupted, TrainingError, UserError
 from voxsight.files import PARTIAL_PREFIX
 from voxsight.parallel import ranks
-from voxsight.parallel.devices import choose_dtype, peak_memory_mb
+from voxsight.parallel.devices import choose_dtype
 from voxsight.parallel.placement import place_for_inference, place_for_training, unwrap
+from voxsight.parallel.process import peak_memory_mb
 from voxsight.reports.page import Findings
 from voxsight.reports.plots import report_style
 from voxsight.terminal import say, warn

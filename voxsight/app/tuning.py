@@ -21,7 +21,7 @@ from voxsight.app.workflows import start_run
 from voxsight.data.tables import write_table
 from voxsight.errors import TrainingError, UserError, import_extra
 from voxsight.files import write_json
-from voxsight.parallel.devices import prepare_process
+from voxsight.parallel.process import prepare_process
 from voxsight.parallel.ray_cluster import connected, keep_private
 from voxsight.settings import SettingsError
 from voxsight.terminal import console, say

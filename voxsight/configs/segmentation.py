@@ -20,7 +20,7 @@ class Prostate(SegmentationModelBase):
     def create_pipeline(self) -> "SegmentationPipeline":
         if self.local_dataset is not None:
             return super().create_pipeline()
-        from voxsight.segmentation.pipeline import PhantomPipeline
+        from voxsight.segmentation.phantom import PhantomPipeline
 
         if self.max_time is None and self.num_epochs is None:
             self.max_time = _PHANTOM_SECONDS

@@ -173,11 +173,8 @@ def _opened(headers: Sequence[Header]) -> Iterator[IO[bytes]]:
     with ExitStack() as stack:
         open_zip = lru_cache(lambda path: stack.enter_context(zipfile.ZipFile(path)))
         for header in headers:
-            with (
-                open_zip(enclosing_zip(header.path)).open(header.member)
-                if header.member
-                else header.path.open("rb") as file
-            ):
+            path, member = header.path, header.member
+            with open_zip(enclosing_zip(path)).open(member) if member else path.open("rb") as file:
                 yield file
 
 

@@ -66,10 +66,8 @@ def open_source(path: Path) -> Series:
         dataset.pop("PatientAge", None)  # Optional, and often left malformed.
         dataset.StudyID = (dataset.StudyID or "")[:_LONGEST_ID]
         # Results are UTF-8, so names must not be copied as the bytes of another character set.
-        dataset.PatientName, dataset.ReferringPhysicianName = (
-            str(dataset.PatientName),
-            str(dataset.ReferringPhysicianName),
-        )
+        for keyword in ("PatientName", "ReferringPhysicianName"):
+            setattr(dataset, keyword, str(dataset.get(keyword)))
     return series
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -79,9 +79,8 @@ class Grid:
 
     def __str__(self) -> str:
         shape = " x ".join(map(str, self.shape_zyx))
-        spacing = " x ".join(f"{mm:.3g}" for mm in self.spacing_zyx)
         origin = ", ".join(f"{mm:.1f}" for mm in self.index_zyx_to_ras_mm[:3, 3])
-        return f"{shape} voxels of {spacing} mm, starting at ({origin})"
+        return f"{shape} voxels of {by_axis(self.spacing_zyx)} mm, starting at ({origin})"
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,6 +140,11 @@ class Volume:
         voxels_CZYX = np.moveaxis(orientations.apply_orientation(np.moveaxis(self.voxels_CZYX, 0, -1), change), -1, 0)
         matrix = matrix @ orientations.inv_ornt_aff(change, self.grid.shape_zyx)
         return Volume(voxels_CZYX, Grid(shape_of(voxels_CZYX), matrix, self.grid.is_placed))
+
+
+def by_axis(lengths_mm: Iterable[float]) -> str:
+    """As text: `3 x 0.8 x 0.8`."""
+    return " x ".join(f"{mm:.3g}" for mm in lengths_mm)
 
 
 def shape_of(voxels: np.ndarray) -> Shape:

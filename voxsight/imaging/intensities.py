@@ -1,12 +1,16 @@
 """Making intensities comparable between scans."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
 
+from voxsight.errors import FileError
+
 _MOST_SAMPLES = 200_000
 _KNEE, _LIMIT = 3.0, 10.0
+IQR_OF_A_NORMAL = 1.349
 
 
 def with_finite_voxels(voxels_CZYX: np.ndarray) -> np.ndarray:
@@ -19,6 +23,11 @@ def with_finite_voxels(voxels_CZYX: np.ndarray) -> np.ndarray:
         low, high = (finite.min(), finite.max()) if finite.size else (0, 0)
         np.nan_to_num(channel, copy=False, nan=low, neginf=low, posinf=high)
     return repaired
+
+
+def require_contrast(voxels_CZYX: np.ndarray, path: Path) -> None:
+    if all(channel.min() == channel.max() for channel in voxels_CZYX):
+        raise FileError(path, "Every voxel has the same value, or is NaN.", "Export the image again.")
 
 
 def sample_of(values: np.ndarray, count: int = _MOST_SAMPLES) -> np.ndarray:
@@ -56,4 +65,4 @@ def otsu_threshold(values: np.ndarray) -> float:
 def median_and_spread(values: np.ndarray) -> tuple[float, float]:
     """The spread is the standard deviation of a normal distribution with the same quartiles."""
     low, median, high = np.percentile(values, [25, 50, 75])
-    return float(median), float((high - low) / 1.349)
+    return float(median), float((high - low) / IQR_OF_A_NORMAL)

@@ -2,12 +2,15 @@
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
+from scipy.spatial.transform import Rotation
 from torch.nn import functional
 
 from voxsight.scalar.plan import ScalarPlan
-from voxsight.training.augmentation import jitter_intensity, random_poses
+from voxsight.training.augmentation import jitter_intensity
 
-_LARGEST_SHIFT = 0.08
+_LARGEST_TURN_RADIANS, _OUT_OF_PLANE_SHARE = 0.25, 0.4
+_LARGEST_LOG_ZOOM, _LARGEST_SHIFT = 0.2, 0.08
 _CHANGED_SHARE = 0.85
 # Size and brightness may be the very thing that a number measures.
 _REGRESSION_JITTER = 0.3
@@ -21,7 +24,7 @@ def augment_images(images_BCZYX: torch.Tensor, plan: ScalarPlan, rng: np.random.
     is_regression = any(target.kind == "regression" for target in plan.targets)
     strength_B = plan.augmentation_strength * (rng.random(count) < _CHANGED_SHARE)
     spacing = np.divide(plan.image_format.extent_mm or size, size)
-    poses_B33 = random_poses(rng, size, spacing, strength_B, can_zoom=not is_regression)
+    poses_B33 = _random_poses(rng, size, spacing, strength_B, can_zoom=not is_regression)
     for axis in plan.mirror_axes:
         poses_B33[rng.random(count) < 0.5, :, axis] *= -1
     shifts_B3 = rng.uniform(-2, 2, (count, 3)) * _LARGEST_SHIFT * strength_B[:, None] * (size > 1)
@@ -35,3 +38,21 @@ def augment_images(images_BCZYX: torch.Tensor, plan: ScalarPlan, rng: np.random.
     jitter_B = strength_B * (_REGRESSION_JITTER if is_regression else 1.0)
     jitter_intensity(images[:, : sum(plan.image_format.channels)], rng, jitter_B)
     return images
+
+
+def _random_poses(
+    rng: np.random.Generator,
+    shape_zyx: ArrayLike,
+    spacing_zyx: ArrayLike,
+    strength_B: ArrayLike,
+    *,
+    can_zoom: bool,
+) -> np.ndarray:
+    """Rotations and zooms in millimetres, as 3 x 3 matrices on voxel offsets. A flat image stays in its plane."""
+    spacing, is_flat, strength_B1 = np.array(spacing_zyx), np.array(shape_zyx) == 1, np.array(strength_B)[:, None]
+    turns = np.full(3, 0.0 if is_flat.any() else _OUT_OF_PLANE_SHARE)
+    turns[np.argmax(is_flat) if is_flat.any() else np.argmax(spacing)] = 1.0
+    draws_B7 = rng.uniform(-1, 1, (len(strength_B1), 7)) * strength_B1
+    rotations_B33 = Rotation.from_rotvec(draws_B7[:, :3] * turns * _LARGEST_TURN_RADIANS).as_matrix()
+    log_zooms_B3 = (draws_B7[:, 3:4] + draws_B7[:, 4:] / 3) * _LARGEST_LOG_ZOOM * can_zoom * ~is_flat
+    return rotations_B33 * np.exp(log_zooms_B3)[:, None] * spacing / spacing[:, None]

@@ -58,9 +58,8 @@ class Batcher:
             "categorical_non_image_features": np.hstack([np.empty((len(visits), 0), bool), *one_hot]),
             "missing_markers": missing_VF,
         }
-        return {name: torch.from_numpy(values).float() for name, values in columns.items()} | self._images(
-            visits, image_rng or rng, ModelExecutionMode.TRAIN if rng else self.mode
-        )
+        images = self._images(visits, image_rng or rng, ModelExecutionMode.TRAIN if rng else self.mode)
+        return {name: torch.from_numpy(values).float() for name, values in columns.items()} | images
 
     def _images(self, visits: np.ndarray, rng: Random, mode: ModelExecutionMode) -> dict[str, torch.Tensor]:
         if self.images is None:
@@ -77,8 +76,6 @@ class Batcher:
         if not all(files):
             present, images = images, images.new_zeros(len(files), *self.images.shape)
             images[torch.tensor(list(map(bool, files)))] = present
-        return (
-            {"images": images[:, :-1], "segmentations": images[:, -1:]}
-            if self.plan.layout.mask_column
-            else {"images": images}
-        )
+        if self.plan.layout.mask_column:
+            return {"images": images[:, :-1], "segmentations": images[:, -1:]}
+        return {"images": images}

@@ -160,9 +160,8 @@ class CaseReader:
         labels = {}
         for column in self.config.label_value_column:
             filled = rows[~is_blank(rows[column])]
-            distinct = filled.assign(**{"": filled[column].map(canonical)}).drop_duplicates(
-                [self.layout.subject_column, ""]
-            )
+            spelt_alike = filled.assign(**{"": filled[column].map(canonical)})
+            distinct = spelt_alike.drop_duplicates([self.layout.subject_column, ""])
             is_second = distinct.duplicated(self.layout.subject_column)
             for row in distinct[is_second].drop_duplicates(self.layout.subject_column).index:
                 self.fault(row, f"Row {row} gives it a second value for '{column}'.", fix)

@@ -4,10 +4,10 @@ from collections import Counter
 
 import numpy as np
 
+from voxsight.imaging.intensities import IQR_OF_A_NORMAL
 from voxsight.scalar.plan import Scale
 
 _MOST_CATEGORIES = 200
-_IQR_OF_A_NORMAL = 1.349
 _KNEE = 2.0
 
 
@@ -17,7 +17,7 @@ def fit_scale(values: np.ndarray) -> Scale:
     if not values.size:
         return Scale(centre=0.0, spread=1.0)
     lowest, low, median, high, highest = np.percentile(values, [1, 25, 50, 75, 99])
-    spread = (high - low) / _IQR_OF_A_NORMAL or (highest - lowest) / 2
+    spread = (high - low) / IQR_OF_A_NORMAL or (highest - lowest) / 2
     return Scale(centre=median, spread=spread or values.std() or 1.0)
 
 

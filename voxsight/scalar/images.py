@@ -16,7 +16,7 @@ from voxsight.errors import FileError
 from voxsight.imaging.alignment import read_mask
 from voxsight.imaging.formats import read_volume
 from voxsight.imaging.geometry import Shape, Spacing, Volume
-from voxsight.imaging.intensities import robust_mean_and_spread, standardise, with_finite_voxels
+from voxsight.imaging.intensities import require_contrast, robust_mean_and_spread, standardise, with_finite_voxels
 from voxsight.imaging.resizing import resize
 from voxsight.scalar.plan import ImageFormat, ScalarPlan
 
@@ -42,8 +42,7 @@ def read_visit(folder: Path, files: Files, *, has_mask: bool) -> list[Volume]:
     grid = volumes[0].grid
     for number, volume in enumerate(volumes):
         volumes[number] = volume = Volume(with_finite_voxels(volume.voxels_CZYX), volume.grid)
-        if volume.voxels_CZYX.min() == volume.voxels_CZYX.max():
-            raise FileError(paths[number], "Every voxel has the same value, or is NaN.", "Export the image again.")
+        require_contrast(volume.voxels_CZYX, paths[number])
         # Scans of one session are laid over each other. Others, such as pictures, are only centred.
         if grid.is_placed and volume.grid.is_placed and volume.grid.overlaps(grid) and not volume.grid.matches(grid):
             volumes[number] = volume.resampled(onto=grid, nearest=False)

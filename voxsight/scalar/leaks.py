@@ -29,6 +29,5 @@ def _gives_away(values_N: np.ndarray, labels_NO: np.ndarray) -> bool:
     if len(known) < _FEWEST_SUBJECTS or not labels_NO.var(0).any():
         return False
     guesses = cross_val_predict(DecisionTreeRegressor(random_state=0), values_N1, labels_NO, cv=KFold(4))
-    return ((guesses.reshape(labels_NO.shape) - labels_NO) ** 2).mean() <= (1 - _SUSPICIOUS_SHARE) * labels_NO.var(
-        0
-    ).mean()
+    squared_error = ((guesses.reshape(labels_NO.shape) - labels_NO) ** 2).mean()
+    return squared_error <= (1 - _SUSPICIOUS_SHARE) * labels_NO.var(0).mean()

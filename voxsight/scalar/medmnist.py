@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from voxsight.data.fixed_split import FixedSplit
 from voxsight.data.modes import ModelExecutionMode
-from voxsight.data.splits import FixedSplit
 from voxsight.data.tables import name_some
 from voxsight.errors import FileError
 from voxsight.imaging.arrays import read_arrays, volume_from_array

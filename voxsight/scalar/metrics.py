@@ -93,10 +93,8 @@ def with_intervals(scores: pd.DataFrame, results: Sequence[Outcome], groups: pd.
                 name, counts = MAE, {}
                 low, high = interval_of_means(pd.DataFrame(np.abs(outputs - labels)), groups[outcome.subjects])[:, 0]
             else:
-                name, counts = (
-                    AUROC,
-                    {"missed": (~calls & (labels == 1)).sum(), "false_positives": (calls & (labels == 0)).sum()},
-                )
+                name = AUROC
+                counts = {"missed": (~calls & (labels == 1)).sum(), "false_positives": (calls & (labels == 0)).sum()}
                 low, high = interval(bootstrap(weighted_auroc(labels, outputs), groups[outcome.subjects]))
                 if low == high:  # Every resample of perfectly parted subjects is perfect, however few they are.
                     low = high = math.nan

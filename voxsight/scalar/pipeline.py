@@ -111,9 +111,8 @@ class ScalarPipeline(Pipeline[ScalarModelBase, ScalarPlan]):
         cases, faults = self.cases, list(self.cases.faults)
         self.labels_NPO = self._labels(cases, faults)
         read = partial(self.read_images, self.image_folder)
-        self._image_facts = survey_images(
-            cases, read, self.image_folder, faults, has_mask=bool(self.layout.mask_column)
-        )
+        has_mask = bool(self.layout.mask_column)
+        self._image_facts = survey_images(cases, read, self.image_folder, faults, has_mask=has_mask)
         images = {
             subject: list(filter(None, map(self._image_facts.get, cases.files_of(index))))
             for index, subject in enumerate(cases.subjects)
@@ -152,20 +151,14 @@ class ScalarPipeline(Pipeline[ScalarModelBase, ScalarPlan]):
             indices=indices,
             labels_NPO=self.labels_NPO[indices],
             images=[self._image_facts[files] for _, files in pictured],
-            image_labels_VO=self.labels_NPO[[index for index, _ in pictured]].reshape(
-                len(pictured), self.labels_NPO[0].size
-            ),
+            image_labels_VO=self.labels_NPO.reshape(len(cases.subjects), -1)[[index for index, _ in pictured]],
             has_validation=bool(len(self._labelled(self.subjects(VAL)))),
         )
 
     def preprocess(self) -> None:
         cases, batcher, indices = self.cases, self.batcher, self._training_indices
-        if unlabelled := [
-            name for name, labels in zip(cases.subjects, self.labels_NPO, strict=True) if np.isnan(labels).all()
-        ]:
-            self.warnings.append(
-                f"Subjects without a label are neither trained on nor scored: {name_some(unlabelled)}."
-            )
+        if unlabelled := np.compress(np.isnan(self.labels_NPO).all((1, 2)), cases.subjects).tolist():
+            self.warnings.append(f"Subjects with no label are neither trained on nor scored: {name_some(unlabelled)}.")
         visits = (cases.starts[indices, None] + cases.target_visits_NP[indices].clip(0)).ravel()
         labels_NO = self.labels_NPO[indices].reshape(len(visits), -1)
         columns = np.hstack([batcher.numbers_VF[visits], batcher.codes_VF[visits]]).T
@@ -186,18 +179,14 @@ class ScalarPipeline(Pipeline[ScalarModelBase, ScalarPlan]):
         fingerprints = {
             files: self._image_facts[files].fingerprint for index in indices for files in self.cases.files_of(index)
         }
-        images = (
-            ImageStore(self.cache, plan, partial(self.read_images, self.image_folder), fingerprints)
-            if fingerprints
-            else None
-        )
+        read = partial(self.read_images, self.image_folder)
+        images = ImageStore(self.cache, plan, read, fingerprints) if fingerprints else None
         return self.batcher_type(self.config, self.cases, self.labels_NPO, images, VAL)
 
     def training_batch(self, position: int) -> dict[str, Any]:
         seed, size, pool = self.config.seed, self.plan.train_batch_size, self._training_indices
-        places = drawn_indices(
-            seed if self.config.shuffle else None, len(pool), own_samples(position, size), self._cumulative_chances
-        )
+        numbers = own_samples(position, size)
+        places = drawn_indices(seed if self.config.shuffle else None, len(pool), numbers, self._cumulative_chances)
         return self.batcher.batch(pool[places], random_stream(seed, Stream.SAMPLE, position, ranks.rank()))
 
     def validation_batches(self) -> Sequence[dict[str, Any]]:
@@ -209,11 +198,8 @@ class ScalarPipeline(Pipeline[ScalarModelBase, ScalarPlan]):
             parts = [logits_of(self.config, network, sample).cpu() for sample in self._batches_of(indices)]
         logits_NO = torch.cat([torch.empty(0, *self.labels_NPO.shape[1:]), *parts]).flatten(0, 1)
         labels_NO = torch.from_numpy(self.labels_NPO[indices]).flatten(0, 1)
-        options: dict[str, Any] = {
-            "scale": self.config.temperature_scaling,
-            "threshold": self.config.decision_threshold,
-        }
-        return fit_calibration(self.plan, logits_NO, labels_NO, **options).model_dump()
+        scale, threshold = self.config.temperature_scaling, self.config.decision_threshold
+        return fit_calibration(self.plan, logits_NO, labels_NO, scale=scale, threshold=threshold).model_dump()
 
     def combine(self, calibrations: Sequence[dict[str, Any]]) -> dict[str, Any]:
         """Each member keeps its own temperature. The ensemble's thresholds are the mean of theirs."""

@@ -7,28 +7,21 @@ from dataclasses import dataclass
 import numpy as np
 
 from voxsight.errors import UserError
-from voxsight.imaging.geometry import Shape
-from voxsight.imaging.intensities import is_hounsfield
 from voxsight.scalar.config import ScalarLoss, ScalarModelBase
 from voxsight.scalar.dataset import Cases
 from voxsight.scalar.features import fit_categories, fit_scale
 from voxsight.scalar.metrics import AUROC
-from voxsight.scalar.networks import encoder_products
-from voxsight.scalar.plan import ImageFormat, Layout, Scale, Target
-from voxsight.scalar.pretrained import PretrainedEncoder, read_architecture
+from voxsight.scalar.plan import Layout, Target
+from voxsight.scalar.sizing import choose_images
 from voxsight.scalar.survey import ImageFacts
 from voxsight.training.options import OptimizerType
 from voxsight.training.planning import Planner
 
-_EFFICIENCY, _FLOPS_PER_VOXEL, _MEMBER_STEP_SECONDS = 0.7, 3000, 0.004
+_MEMBER_STEP_SECONDS = 0.004
 _FLOPS_PER_VISIT, _SECONDS_PER_VISIT = 6e5, 1e-4
 _RARE_SHARE = 0.05
-_WIDTHS = (64, 48, 32, 24, 16)
-_LARGEST_IMAGE_VOXELS = {True: 512**2, False: 160**3}
-_SMALLEST_SIDE = 24
-# Passes over the training set by each network: what an image model needs, and after which more no longer help.
-_WANTED_IMAGE_PASSES, _MOST_IMAGE_PASSES, _TABLE_PASSES = 50, 100, 20
-_FEWEST_IMAGES_PLANNED_FOR = 200
+# Passes by each network after which more no longer help.
+_MOST_IMAGE_PASSES, _TABLE_PASSES = 100, 20
 _FEWEST_STEPS, _EPOCHS = 400, 10
 
 
@@ -53,10 +46,11 @@ def plan_scalar(config: ScalarModelBase, planner: Planner, data: TrainingData, *
     planner.record("scales", [*map(fit_scale, data.cases.numbers_VF[rows].T)], "the training median and spread")
     planner.record("categories", [*map(fit_categories, data.cases.categories_VF[rows].T)], "those seen in training")
     _choose_balance(config, planner, data)
-    image_seconds = _choose_images(config, planner, data) if data.images else 0.0
-    subject_seconds = (
-        image_seconds * len(data.images) / len(data.indices) + visits * _FLOPS_PER_VISIT / planner.device.flops
-    )
+    subject_seconds = visits * _FLOPS_PER_VISIT / planner.device.flops
+    if data.images:
+        image_seconds = choose_images(config, planner, data.images, has_mask=bool(data.layout.mask_column))
+        subject_seconds += image_seconds * len(data.images) / len(data.indices)
+        _choose_mirroring(planner, data)
     _choose_schedule(config, planner, data, subject_seconds, _MEMBER_STEP_SECONDS + visits * _SECONDS_PER_VISIT)
     planner.choose("augmentation_strength", 1.0, "random pose and contrast of images, and blanking of cells")
     if config.pretrained_encoder or planner.given("encoder_config"):
@@ -65,9 +59,8 @@ def plan_scalar(config: ScalarModelBase, planner: Planner, data: TrainingData, *
         planner.choose_optimizer(OptimizerType.Muon, 0.005, 0.1, "suits a small normalised network")
     else:
         # Many columns and few subjects need small weights.
-        decay = min(0.075 * (len(data.layout.numerical) + len(data.layout.categorical)), 3) * min(
-            2500 / len(data.indices), 1
-        )
+        columns = len(data.layout.numerical) + len(data.layout.categorical)
+        decay = min(0.075 * columns, 3) * min(2500 / len(data.indices), 1)
         planner.choose_optimizer(OptimizerType.AdamW, 0.01, round(decay, 3), "suits a small network on a table")
     planner.choose("mean_teacher_alpha", 0.99, "averaged weights give steadier probabilities")
     has_numbers = any(target.kind == "regression" for target in targets)
@@ -119,89 +112,6 @@ def _choose_balance(config: ScalarModelBase, planner: Planner, data: TrainingDat
     planner.record("logit_offsets", offsets.tolist(), "what rebalancing adds, and probabilities leave out")
 
 
-def _choose_images(config: ScalarModelBase, planner: Planner, data: TrainingData) -> float:
-    """Returns the seconds that training on one image takes."""
-    facts = data.images
-    channels = np.max([one.channels for one in facts], axis=0).tolist()
-    spacings = [one.spacing_zyx for one in facts if one.spacing_zyx]
-    if has_scale := len(spacings) == len(facts):
-        extent = np.percentile(
-            [np.multiply(one.shape_zyx, mm) for one, mm in zip(facts, spacings, strict=True)], 95, axis=0
-        )
-        spacing = np.median(spacings, axis=0)
-    else:
-        extent, spacing = np.median([one.shape_zyx for one in facts], axis=0), np.ones(3)
-    image_format = ImageFormat(
-        form=facts[0].form,
-        channels=channels,
-        scales=_intensity_scales(facts, channels),
-        extent_mm=tuple(extent) if has_scale else None,
-    )
-    reason = (
-        "one box in mm for all scans, so that sizes stay comparable" if has_scale else "each picture is fitted whole"
-    )
-    planner.record("image_format", image_format, reason)
-    planner.record(
-        "usual_file_voxels", int(np.median([math.prod(one.shape_zyx) for one in facts])), "the training median"
-    )
-    is_flat = np.median([one.shape_zyx for one in facts], axis=0) <= 1
-    in_channels = sum(channels) + bool(data.layout.mask_column)
-
-    def seconds(size: Shape, products: float) -> float:
-        return (6 * products + _FLOPS_PER_VOXEL * in_channels * math.prod(size)) / (planner.device.flops * _EFFICIENCY)
-
-    allowed = (
-        planner.seconds * planner.device.count / (_WANTED_IMAGE_PASSES * max(len(facts), _FEWEST_IMAGES_PLANNED_FOR))
-    )
-    sizes = [planner.given("image_size")] if planner.given("image_size") else _sizes(extent, spacing, is_flat)
-    architecture = (
-        read_architecture(config.pretrained_encoder) if config.pretrained_encoder else planner.given("encoder_config")
-    )
-    if architecture:
-        planner.record("encoder_config", architecture, "the pretrained encoder")
-        depth = 1 if is_flat[0] else min(sizes[0][0], 16)
-        products = PretrainedEncoder(architecture, in_channels, (1, 224, 224)).products * depth / 224**2
-        # It has less to learn, so it makes do with fewer passes.
-        side = next((n for n in (224, 160, 112) if seconds((depth, n, n), products * n * n) <= 10 * allowed), 64)
-        size = planner.choose("image_size", (depth, side, side), "as near the encoder's own as the time affords")
-        return seconds(size, products * size[1] * size[2])
-    widths = [planner.given("encoder_width")] if planner.given("encoder_width") else _WIDTHS
-    # Wider than the data can fill only overfits.
-    widths = [width for width in widths[:-1] if width <= 16 * (len(facts) / 500) ** 0.33] + [widths[-1]]
-    options = [(sizes[0], width) for width in widths] + [(size, widths[-1]) for size in sizes[1:]]
-    costs = [seconds(size, encoder_products(in_channels, size, width)) for size, width in options]
-    choice = next((number for number, cost in enumerate(costs) if cost <= allowed), len(costs) - 1)
-    planner.choose("image_size", options[choice][0], "as much of the images' detail as the time affords")
-    planner.choose("encoder_width", options[choice][1], "as wide as the time and the number of images allow")
-    return costs[choice]
-
-
-def _sizes(extent: np.ndarray, spacing: np.ndarray, is_flat: np.ndarray) -> list[Shape]:
-    """From full resolution downwards, coarsening the finest axes first."""
-    sizes: list[Shape] = []
-    finest = spacing[~is_flat].min()
-    while not sizes or max(sizes[-1]) > _SMALLEST_SIDE:
-        sides = extent / np.maximum(spacing, finest)
-        z, y, x = (
-            np.where(is_flat, 1, np.where(sides > 8, np.round(sides / 4) * 4, np.ceil(sides))).astype(int).tolist()
-        )
-        if z * y * x <= _LARGEST_IMAGE_VOXELS[bool(is_flat.any())]:
-            sizes.append((z, y, x))
-        finest *= 2**0.25
-    return sizes
-
-
-def _intensity_scales(facts: Sequence[ImageFacts], channels: list[int]) -> list[Scale | None]:
-    """Pictures and CT have one scale for all subjects. Other scans, such as MRI, have one each."""
-    scales: list[Scale | None] = []
-    for file, count in enumerate(channels):
-        is_absolute = all(one.is_8_bit for one in facts) or is_hounsfield([one.lowest[file] for one in facts])
-        for channel in range(count):
-            values = np.concatenate([one.values[file][channel % one.channels[file]] for one in facts])
-            scales.append(Scale(centre=values.mean(), spread=values.std() or 1.0) if is_absolute else None)
-    return scales
-
-
 def _choose_mirroring(planner: Planner, data: TrainingData) -> None:
     """Along an axis where neither the images nor their relation to the label can tell one side from the other."""
     thumbnails = np.array([one.thumbnail_ZYX / (one.thumbnail_ZYX.std() or 1) for one in data.images], float)
@@ -220,8 +130,6 @@ def _choose_schedule(
     config: ScalarModelBase, planner: Planner, data: TrainingData, subject_seconds: float, member_seconds: float
 ) -> None:
     count = len(data.indices)
-    if data.images:
-        _choose_mirroring(planner, data)
     # Large images make for small batches: a step should stay short enough for many of them.
     largest = np.clip(count / (128 if data.images else 16), 32, 128)
     devices, subject_seconds = planner.device.count, subject_seconds / planner.device.count

@@ -3,6 +3,7 @@
 Axes: B batch, N subjects, P positions, O outputs.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -67,9 +68,8 @@ class Predictor:
         known_faults = len(self.faults)
         for chunk, volumes in one_ahead(self._read, ranks.share(list(self._chunks(indices)))):
             if len(chunk):
-                outputs_NPO[chunk] = np.mean(
-                    [self._member_outputs(n, chunk, volumes) for n in range(len(self.members))], 0
-                )
+                each = [self._member_outputs(number, chunk, volumes) for number in range(len(self.members))]
+                outputs_NPO[chunk] = np.mean(each, axis=0)
         outputs, faults = zip(*ranks.gather((outputs_NPO, self.faults[known_faults:])), strict=True)
         outputs_NPO, self.faults[known_faults:] = np.fmax.reduce(outputs), [fault for own in faults for fault in own]
         outputs_NPO[self.cases.target_visits_NP < 0] = np.nan
@@ -91,15 +91,9 @@ class Predictor:
 
     def _chunks(self, indices: np.ndarray) -> Iterator[np.ndarray]:
         images = max((len(self.cases.files_of(index)) for index in indices), default=0)
-        voxels = images * int(np.prod(self.plan.image_size or 0))
         # The files are held as they were read, which may be far larger than what the network sees.
-        size = int(
-            np.clip(
-                _VOXELS_PER_BATCH // max(voxels, images * self.plan.usual_file_voxels // 8, 1),
-                1,
-                _MOST_SUBJECTS_PER_BATCH,
-            )
-        )
+        voxels = images * max(math.prod(self.plan.image_size or [0]), self.plan.usual_file_voxels // 8)
+        size = min(max(_VOXELS_PER_BATCH // max(voxels, 1), 1), _MOST_SUBJECTS_PER_BATCH)
         return (indices[start : start + size] for start in range(0, len(indices), size))
 
     def _read(self, indices: np.ndarray) -> Chunk:
@@ -126,6 +120,5 @@ class Predictor:
                 # The same draws for every subject, so that its neighbours in the batch change nothing.
                 views = batcher.batch(np.full(_AUGMENTED_VIEWS - 1, index), image_rng=np.random.default_rng(0))
                 logits_BPO[row] = (logits_BPO[row] + logits_of(config, member.network, views).sum(0)) / _AUGMENTED_VIEWS
-        return posteriors(
-            config.plan, logits_BPO.cpu().double(), Calibration(**member.calibration).temperatures
-        ).numpy()
+        temperatures = Calibration(**member.calibration).temperatures
+        return posteriors(config.plan, logits_BPO.cpu().double(), temperatures).numpy()

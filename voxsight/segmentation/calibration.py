@@ -38,13 +38,11 @@ def choose_post_processing(segmenter: Segmenter, subjects: Iterable[tuple[Scan, 
         return bool(gain.count() >= _FEWEST_SUBJECTS and gain.mean() > _WORTHWHILE_GAIN and is_harmless)
 
     by_structure = {name: gains[gains.index == name] for name in plan.labels.structures}
+    harmed = [name for name, gain in by_structure.items() if gain["main"].mean() < -_WORTHWHILE_GAIN]
+    better = smoothed if helps(gains["smooth"]) else segmenter
     return PostProcessing(
-        posterior_smoothing_mm=(
-            smoothed if helps(gains["smooth"]) else segmenter
-        ).post_processing.posterior_smoothing_mm,
-        main_piece={
-            name: 1.0 for name in plan.one_piece_structures if not by_structure[name]["main"].mean() < -_WORTHWHILE_GAIN
-        },
+        posterior_smoothing_mm=better.post_processing.posterior_smoothing_mm,
+        main_piece={name: 1.0 for name in plan.one_piece_structures if name not in harmed},
         fill_holes=[name for name, gain in by_structure.items() if helps(gain["filled"])],
     )
 

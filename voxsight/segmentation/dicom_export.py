@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from voxsight.data.splits import GROUP, SPLITS_FILE
+from voxsight.data.fixed_split import SPLITS_FILE
+from voxsight.data.splits import GROUP
 from voxsight.data.tables import SUBJECT, name_some
 from voxsight.errors import Fault, FileError, UserError
 from voxsight.files import digest

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import BaseModel
 
+from voxsight.imaging.geometry import by_axis
 from voxsight.imaging.intensities import sample_of
 
 _SIZE_FACTOR = 1.5
@@ -54,9 +55,7 @@ class TrainingRange(BaseModel, frozen=True):
             return bool(((value < low / factor - margin) | (value > high * factor + margin)).any())
 
         def sizes(name: str) -> str:
-            value, low, high = (
-                " x ".join(f"{mm:.3g}" for mm in getattr(one, name)) for one in (scan, self.lowest, self.highest)
-            )
+            value, low, high = (by_axis(getattr(one, name)) for one in (scan, self.lowest, self.highest))
             return f"{value} mm, where training had {low} to {high}"
 
         has_odd_spread = is_outside("spread", [_SPREAD_FACTOR[absolute] for absolute in is_absolute])

@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -28,7 +28,7 @@ from voxsight.training.transforms import Transform
 
 _VALUES_PER_BLOCK, _VALUES_PER_SLAB = 2**28, 2**22
 _AUGMENTATION_ZOOMS = (1.0, 0.92, 1.08)
-_LEAST_ZOOM, _ZOOM_STEP, _FURTHEST_ZOOM = 1.25, 1.15, 2.0
+_LARGE, _ZOOM_STEP, _FURTHEST_ZOOM = 1.3, 1.3, 2.0
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,12 @@ class Prediction:
     confidence_ZYX: np.ndarray
     """The probability of the likeliest class."""
     uncertainty_ZYX: np.ndarray | None
+
+    @cached_property
+    def confidence(self) -> float | None:
+        """The mean over the voxels of all structures, from 0 to 1."""
+        found = self.confidence_ZYX[self.classes_ZYX > 0]
+        return round(float(found.mean()) / 255, 4) if found.size else None
 
 
 @dataclass(frozen=True)
@@ -77,25 +83,27 @@ class Segmenter:
     ) -> Prediction:
         """`posteriors_KZYX`, if given, holds zeros and is filled.
 
-        A network finds only part of an organ that is far larger than those it knows. Such a scan is looked at again
-        at a coarser spacing, where the organ has the usual size.
+        A network finds only part of an organ that is far larger than those it knows. A scan with a large one is
+        looked at again at a coarser spacing, for as long as that makes the network surer.
         """
         zoom, prediction = 1.0, self._at_zoom(scan, 1.0, uncertainty, posteriors_KZYX)
-        while self.plan.usual_volume_ml:
-            found_ml = np.count_nonzero(prediction.classes_ZYX) * scan.image.grid.voxel_ml
-            median_ml, large_ml = self.plan.usual_volume_ml
-            fitting = min((found_ml / median_ml) ** (1 / 3), _FURTHEST_ZOOM)
-            if found_ml <= large_ml or fitting < max(_ZOOM_STEP * zoom, _LEAST_ZOOM):
+        while usual_ml := self.plan.usual_volume_ml:
+            times_usual = np.count_nonzero(prediction.classes_ZYX) * scan.image.grid.voxel_ml / usual_ml
+            if times_usual < _LARGE * zoom**3 or zoom >= _FURTHEST_ZOOM:
                 break
-            zoom, prediction = fitting, self._at_zoom(scan, fitting, uncertainty, posteriors_KZYX)
-        return prediction
+            further = min(max(times_usual ** (1 / 3), _ZOOM_STEP * zoom), _FURTHEST_ZOOM)
+            if ((second := self._at_zoom(scan, further)).confidence or 0) <= (prediction.confidence or 0):
+                break
+            zoom, prediction = further, second
+        is_incomplete = zoom > 1 and (uncertainty or posteriors_KZYX is not None)
+        return self._at_zoom(scan, zoom, uncertainty, posteriors_KZYX) if is_incomplete else prediction
 
-    def _at_zoom(self, scan: Scan, zoom: float, uncertainty: bool, posteriors_KZYX: np.ndarray | None) -> Prediction:
+    def _at_zoom(
+        self, scan: Scan, zoom: float, uncertainty: bool = False, posteriors_KZYX: np.ndarray | None = None
+    ) -> Prediction:
         labels, shape, box = self.plan.labels, scan.image.grid.shape_zyx, scan.content_box
-        classes_ZYX, confidence_ZYX = (
-            np.zeros(shape, np.min_scalar_type(labels.class_count)),
-            np.full(shape, 255, np.uint8),
-        )
+        classes_ZYX = np.zeros(shape, np.min_scalar_type(labels.class_count))
+        confidence_ZYX = np.full(shape, 255, np.uint8)
         uncertainty_ZYX = np.zeros(shape, np.uint8) if uncertainty else None
         if posteriors_KZYX is not None:
             posteriors_KZYX[0] = 255
@@ -143,9 +151,8 @@ class Segmenter:
             spacing = tuple(mm * zoom * change for mm in plan.working_spacing)
             image_CZYX = preprocess(scan, plan.model_copy(update={"working_spacing": spacing})).to(device_of(network))
             if self.transform:
-                image_CZYX = transformed(
-                    self.transform, image_CZYX, torch.zeros_like(image_CZYX[0]), plan.labels.class_count
-                )[0]
+                background_ZYX = torch.zeros_like(image_CZYX[0])
+                image_CZYX, _ = transformed(self.transform, image_CZYX, background_ZYX, plan.labels.class_count)
             blur = np.divide(self.post_processing.posterior_smoothing_mm, spacing).tolist()
             weights = [axis_weights(*sides) for sides in zip(image_CZYX.shape[1:], shape, blur, strict=True)]
             model = partial(_with_mirror_image, network) if self.augment and plan.mirror_left_right else network

@@ -126,4 +126,4 @@ def _block(in_channels: int, level: Level, kernel: Shape, stride: Shape = (1, 1,
     convolution = nn.Conv3d(in_channels, level.channels, kernel, stride, (z, y, x), bias=False)
     nn.init.kaiming_normal_(convolution.weight)
     norm = nn.BatchNorm3d if level.has_batch_norm else InstanceNorm
-    return nn.Sequential(convolution, norm(level.channels), nn.ReLU(inplace=True))
+    return nn.Sequential(convolution, norm(level.channels), nn.SiLU())

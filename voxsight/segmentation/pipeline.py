@@ -16,16 +16,14 @@ from torch import nn
 
 from voxsight.data.cache import CacheEntry
 from voxsight.data.modes import ModelExecutionMode
-from voxsight.data.sources import DataSource
 from voxsight.data.splits import TEST, TRAIN, VAL
 from voxsight.data.workers import map_in_threads, one_ahead
 from voxsight.errors import Fault, UserError
-from voxsight.imaging.resizing import resize_nearest
 from voxsight.parallel import ranks
-from voxsight.parallel.devices import choose_device
 from voxsight.parallel.placement import device_of, place_for_training
 from voxsight.reports.page import Findings
-from voxsight.segmentation import overview
+from voxsight.segmentation import description
+from voxsight.segmentation.batches import Batcher
 from voxsight.segmentation.calibration import choose_post_processing
 from voxsight.segmentation.catalogue import Catalogue
 from voxsight.segmentation.config import SegmentationModelBase
@@ -36,17 +34,14 @@ from voxsight.segmentation.labels import labels_for
 from voxsight.segmentation.layouts import read_catalogue
 from voxsight.segmentation.losses import create_loss
 from voxsight.segmentation.networks import UNet
-from voxsight.segmentation.phantom import write_phantom
 from voxsight.segmentation.plan import SegmentationPlan
 from voxsight.segmentation.planner import plan_segmentation
 from voxsight.segmentation.postprocessing import PostProcessing
 from voxsight.segmentation.prediction import ResultWriter, predict_scans
 from voxsight.segmentation.preprocessing import training_arrays
-from voxsight.segmentation.sampling import Source, draw_patch
 from voxsight.segmentation.sizing import Size
 from voxsight.segmentation.subjects import load_subject, spacing_error
 from voxsight.segmentation.survey import SubjectFacts, survey_subject
-from voxsight.segmentation.transforms import transformed
 from voxsight.segmentation.windows import prediction_tiling
 from voxsight.training.batches import LazyBatches, Stream, drawn_indices, own_samples, random_stream
 from voxsight.training.export import Graph
@@ -62,7 +57,6 @@ Result = TypeVar("Result")
 
 # Post-processing is chosen at full resolution, on no more subjects than this many voxels allow.
 _CALIBRATION_VOXELS, _CALIBRATION_SUBJECTS = 2e8, 10
-_HELD_BYTES = 2**27
 
 
 class SegmentationPipeline(Pipeline[SegmentationModelBase, SegmentationPlan]):
@@ -120,30 +114,32 @@ class SegmentationPipeline(Pipeline[SegmentationModelBase, SegmentationPlan]):
         seen = {name for subject in self.subjects(TRAIN) for name in self.facts[subject].structures}
         if unseen := [name for name in self.plan.ground_truth_ids if name not in seen]:
             self.warnings.append(f"No training subject has {', '.join(unseen)}, so the model cannot learn it.")
-        self._held  # noqa: B018
+        self.batcher  # noqa: B018
 
     def create_network(self) -> nn.Module:
         return UNet(len(self.plan.normalisation), self.plan.labels.class_count, self.plan.levels)
 
+    @cached_property
+    def batcher(self) -> Batcher:
+        plan = self.plan
+        scaling = plan.model_dump(mode="json", include={"working_spacing", "normalisation"})
+
+        def entry(subject: str) -> CacheEntry:
+            key = "segmentation", self.facts[subject].fingerprint, (scaling, plan.labels.model_dump_json())
+            return self.cache.get(key, lambda: training_arrays(*load_subject(self.catalogue, subject), plan))
+
+        entries = _for_each(entry, self.subjects(TRAIN) + self._validation_subjects)
+        return Batcher(self.config, self.facts, entries, self.subjects(TRAIN))
+
     def training_batch(self, position: int) -> dict[str, Any]:
-        seed, size, pool = self.config.seed, self.plan.train_batch_size, self.subjects(TRAIN)
-        numbers = own_samples(position, size)
-        subjects = [
-            pool[index]
-            for index in drawn_indices(
-                seed if self.config.shuffle else None, len(pool), numbers, self._cumulative_chances
-            )
-        ]
-        device = choose_device(self.config)
-        patches = [
-            self._patch(subject, random_stream(seed, Stream.SAMPLE, number), device)
-            for subject, number in zip(subjects, numbers, strict=True)
-        ]
-        image, labels = map(torch.stack, zip(*patches, strict=True))
-        return self._batch(image, labels, subjects)
+        seed, pool = self.config.seed, self.subjects(TRAIN)
+        numbers = own_samples(position, self.plan.train_batch_size)
+        places = drawn_indices(seed if self.config.shuffle else None, len(pool), numbers, self._cumulative_chances)
+        rngs = [random_stream(seed, Stream.SAMPLE, number) for number in numbers]
+        return self.batcher.patches([pool[place] for place in places], rngs)
 
     def validation_batches(self) -> Sequence[dict[str, Any]]:
-        return LazyBatches(self._validation_batch, self._validation_subjects)
+        return LazyBatches(self.batcher.whole_scan, self._validation_subjects)
 
     def calibrate(self, network: nn.Module) -> dict[str, Any]:
         subjects = self._validation_subjects[:_CALIBRATION_SUBJECTS]
@@ -182,43 +178,20 @@ class SegmentationPipeline(Pipeline[SegmentationModelBase, SegmentationPlan]):
         return describe_graph(member.network, self.plan, calibration)
 
     def describe_subjects(self, subjects: Sequence[str]) -> dict[str, object]:
-        facts, labels = [self.facts[subject] for subject in subjects], self.catalogue.labels
-        medians = {
-            f"Median {name} (mm; Z, Y, X)": " x ".join(f"{mm:.3g}" for mm in np.median(values, axis=0))
-            for name, values in (
-                ("spacing", [one.spacing_zyx for one in facts]),
-                ("field of view", [one.looks.extent_mm for one in facts]),
-            )
-        }
-        counts = {f"With {name}": sum(name in one.structures for one in facts) for name in labels.structures}
-        return {**medians, **counts}
+        return description.of_subjects([self.facts[one] for one in subjects], self.catalogue.labels.structures)
 
     def measures(self) -> pd.DataFrame:
-        return overview.measures(self.catalogue, self.facts)
+        return description.of_each_subject(self.catalogue, self.facts)
 
     def thumbnail(self, subject: str) -> np.ndarray:
-        numbers = map(list(self.catalogue.labels.structures).index, self.facts[subject].annotated)
         from voxsight.segmentation.pictures import outlined
 
+        numbers = map(list(self.catalogue.labels.structures).index, self.facts[subject].annotated)
         return outlined(self._surveys[subject]["plane"], self._surveys[subject]["on_plane"], list(numbers))
 
     def describe_method(self, model: SavedModel) -> str:
-        plan, config = self.plan, self.config
-        widths = ", ".join(str(level.channels) for level in plan.levels)
-        network = f"a U-Net with {widths} channels" if widths else "a custom network"
-        parts = (
-            [part.loss_type for part in config.mixture_loss_components]
-            if config.loss_type.name == "Mixture"
-            else [config.loss_type]
-        )
-        return (
-            f"Images were resampled to {' x '.join(f'{mm:.3g}' for mm in plan.working_spacing)} mm, normalised "
-            f"({', '.join(dict.fromkeys(one.method.value for one in plan.normalisation))}) and segmented by {network}, "
-            f"in overlapping windows of {' x '.join(map(str, plan.crop_size))} voxels. The loss was "
-            f"{'custom' if model.description['custom_loss'] else ' plus '.join(part.name for part in parts)}. "
-            f"Post-processing: {self._post_processing(model).describe()}. Scores were measured on each scan's own "
-            f"grid, surface Dice with a tolerance of {config.surface_dice_tolerance_mm:g} mm."
-        )
+        has_custom_loss = model.description["custom_loss"]
+        return description.of_method(self.config, self._post_processing(model), has_custom_loss=has_custom_loss)
 
     def _time_step(self, size: Size, batch: int, classes: int) -> float:
         """Seconds for the network and the loss of one step, tried on noise."""
@@ -257,57 +230,6 @@ class SegmentationPipeline(Pipeline[SegmentationModelBase, SegmentationPlan]):
         return [subjects[int(index)] for index in np.linspace(0, len(subjects) - 1, self.plan.validation_subjects)]
 
     @cached_property
-    def _entries(self) -> dict[str, CacheEntry]:
-        plan = self.plan
-        recipe = (
-            plan.model_dump(mode="json", include={"working_spacing", "normalisation"}),
-            plan.labels.model_dump_json(),
-        )
-
-        def entry(subject: str) -> CacheEntry:
-            key = "segmentation", self.facts[subject].fingerprint, recipe
-            return self.cache.get(key, lambda: training_arrays(*load_subject(self.catalogue, subject), plan))
-
-        return _for_each(entry, self.subjects(TRAIN) + self._validation_subjects)
-
-    @cached_property
-    def _held(self) -> dict[str, Source]:
-        """As many training subjects as a small share of the device's memory holds. The rest are read from disk."""
-        device, held = choose_device(self.config), {}
-        room = torch.cuda.mem_get_info(device)[1] / 8 if device.type == "cuda" else _HELD_BYTES
-        for subject in self.subjects(TRAIN):
-            image, classes = (self._entries[subject][name] for name in ("image", "classes"))
-            if (room := room - image.nbytes - classes.nbytes) < 0:
-                break
-            tensors = (torch.tensor(array, device=device) for array in (image, classes))
-            held[subject] = Source(next(tensors), next(tensors), np.array(self._entries[subject]["locations"]))
-        return held
-
-    def _patch(self, subject: str, rng: np.random.Generator, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-        config, entry = self.config, self._entries[subject]
-        source = self._held.get(subject) or Source(entry["image"], entry["classes"], entry["locations"])
-        if config.get_full_image_sample_transforms().train:
-            source = Source(*self._whole(subject, TRAIN), source.locations_N4)
-        patch = draw_patch(source, self.plan, rng, device)
-        return transformed(config.get_cropped_image_sample_transforms().train, *patch, config.number_of_classes)
-
-    def _whole(self, subject: str, mode: ModelExecutionMode) -> tuple[torch.Tensor, torch.Tensor]:
-        entry = self._entries[subject]
-        image_CZYX = torch.tensor(entry["image"]).float()
-        classes_ZYX = torch.tensor(resize_nearest(entry["classes"], image_CZYX.shape[1:])).long()
-        transform = self.config.get_full_image_sample_transforms()[mode]
-        return transformed(transform, image_CZYX, classes_ZYX, self.config.number_of_classes)
-
-    def _validation_batch(self, subject: str) -> dict[str, Any]:
-        transform = self.config.get_cropped_image_sample_transforms().val
-        image_CZYX, classes_ZYX = transformed(transform, *self._whole(subject, VAL), self.config.number_of_classes)
-        return self._batch(image_CZYX[None], classes_ZYX[None], [subject])
-
-    def _batch(self, image: torch.Tensor, classes: torch.Tensor, subjects: list[str]) -> dict[str, Any]:
-        annotated = [[name in self.facts[one].annotated for name in self.plan.ground_truth_ids] for one in subjects]
-        return {"image": image, "labels": classes, "subject_ids": subjects, "annotated": annotated}
-
-    @cached_property
     def _cumulative_chances(self) -> np.ndarray | None:
         chances = self.source_chances(self.subjects(TRAIN))
         return None if chances is None else chances.cumsum()
@@ -317,18 +239,3 @@ def _for_each(job: Callable[[str], Result], subjects: Sequence[str]) -> dict[str
     order = ranks.own_first(subjects)
     results = dict(zip(order, map_in_threads(job, order), strict=True))
     return {subject: results[subject] for subject in subjects}
-
-
-class PhantomPipeline(SegmentationPipeline):
-    """Trains on generated data, and says so."""
-
-    def __init__(self, config: SegmentationModelBase) -> None:
-        super().__init__(config)
-        self.warnings.append(
-            "This run uses a synthetic pelvic phantom, not patients. Its scores say nothing about real scans. "
-            "Add --local_dataset=FOLDER to train on your own."
-        )
-
-    @cached_property
-    def sources(self) -> list[DataSource]:
-        return [DataSource(write_phantom(self.cache.folder.with_name("phantom-1")), self.config.dataset_csv)]

@@ -19,6 +19,8 @@ class Normalisation(BaseModel, frozen=True):
     high: float | None = None
     mean: float | None = None
     spread: float | None = None
+    is_compressed: bool = False
+    """Whether asinh is taken last."""
     reach: tuple[float, float] | None = None
     """Where each scan has its own window: how far that goes below and above the median, in robust deviations."""
     trim_percentiles: tuple[float, float] | None = None
@@ -58,5 +60,5 @@ class SegmentationPlan(Plan):
     augmentation_strength: float
     validation_subjects: int
     one_piece_structures: list[str]
-    usual_volume_ml: tuple[float, float] | None
+    usual_volume_ml: float | None
     training_range: TrainingRange

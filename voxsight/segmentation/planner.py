@@ -8,7 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from voxsight.errors import UserError
-from voxsight.imaging.intensities import is_hounsfield
+from voxsight.imaging.geometry import by_axis
+from voxsight.imaging.intensities import is_hounsfield, median_and_spread
 from voxsight.segmentation.catalogue import Catalogue
 from voxsight.segmentation.config import Architecture, SegmentationModelBase
 from voxsight.segmentation.config import PhotometricNormalizationMethod as Method
@@ -100,23 +101,29 @@ def _choose_normalisation(
         if method is not Method.CtWindow:
             methods.append(_per_scan(config, method, channel, len(catalogue.channel_indices)))
             reasons.append(f"{name}: " + ("set in the config" if config.norm_method else "scaled within each scan"))
-            continue
-        if config.level is not None and config.window is not None:
+        elif config.level is not None and config.window is not None:
             low, high = config.level - config.window / 2, config.level + config.window / 2
             spread = config.window / (config.output_range[1] - config.output_range[0])
             mean = low - spread * config.output_range[0]
+            methods.append(Normalisation(method=method, low=low, high=high, mean=mean, spread=spread))
             reasons.append(f"{name}: the level and window set in the config")
         else:
             values = np.concatenate([facts.intensities[channel] for one in train for facts in one.structures.values()])
-            low, high = np.percentile(values, [0.5, 99.5])
-            mean, spread = values.clip(low, high).mean(), values.clip(low, high).std() or 1.0
-            low, high = min(low, mean - 3 * spread), max(high, mean + 3 * spread)
+            methods.append(_window_around(values))
             reasons.append(f"{name}: CT, so one window for all scans, around the structures' values")
-        methods.append(Normalisation(method=method, low=low, high=high, mean=mean, spread=spread))
     if config.norm_method or config.window or len(planner.given("normalisation") or []) != len(methods):
         planner.record("normalisation", methods, "; ".join(reasons))
     else:
         planner.choose("normalisation", methods, "")
+
+
+def _window_around(values: np.ndarray) -> Normalisation:
+    """Most contrast goes to the usual values, or one bony structure would flatten all soft tissue."""
+    low, high = np.percentile(values, [0.5, 99.5])
+    values = values.clip(low, high)
+    mean, deviation, (median, spread) = values.mean(), values.std() or 1.0, median_and_spread(values)
+    low, high, spread = min(low, mean - 3 * deviation), max(high, mean + 3 * deviation), max(spread, deviation / 10)
+    return Normalisation(method=Method.CtWindow, low=low, high=high, mean=median, spread=spread, is_compressed=True)
 
 
 def _per_scan(config: SegmentationModelBase, method: Method, channel: int, channels: int) -> Normalisation:
@@ -172,7 +179,7 @@ def _choose_size(
         is_custom_network=config.has_custom_network,
     )
     size = fit(demand, _step_flops(planner), 0.6 * planner.device.memory_bytes)
-    median = f"the median spacing, {' x '.join(f'{mm:.3g}' for mm in spacing)} mm"
+    median = f"the median spacing, {by_axis(spacing)} mm"
     is_coarser = not np.allclose(size.spacing, spacing, rtol=0.01)
     reason = f"coarser than {median}, for a wider view in the time" if is_coarser else median
     planner.choose("working_spacing", size.spacing, reason)
@@ -193,11 +200,8 @@ def _choose_size(
 def _named_levels(config: SegmentationModelBase) -> list[Level] | None:
     if config.architecture is None:
         return None
-    is_3d, side, width = (
-        config.architecture is Architecture.UNet3D,
-        config.kernel_size,
-        (config.feature_channels or [32])[0],
-    )
+    is_3d, side = config.architecture is Architecture.UNet3D, config.kernel_size
+    width = (config.feature_channels or [32])[0]
     return [
         Level(
             channels=width * 2**depth,
@@ -287,9 +291,9 @@ def _choose_cleaning(planner: Planner, labels: Labels, train: Sequence[SubjectFa
     planner.record("one_piece_structures", whole, "one piece, in one place, throughout the training labels")
     # The volume of what reaches out of a patch, such as the body, says more about the scan than about the patient.
     is_compact = len(whole) == len(labels.structures) and (np.median(_spans_mm(train), axis=0) < 0.8 * view_mm).all()
-    volumes_ml = np.percentile([sum(ml for _, ml in subject.combinations) for subject in train], [50, 95])
-    reason = "the median and the 95th percentile; a scan whose organs come out larger is segmented again, shrunk"
-    planner.record("usual_volume_ml", tuple(volumes_ml.tolist()) if is_compact else None, reason)
+    median_ml = float(np.median([sum(ml for _, ml in subject.combinations) for subject in train]))
+    reason = "the training median; a scan whose organs come out far larger is segmented again, shrunk"
+    planner.record("usual_volume_ml", median_ml if is_compact else None, reason)
 
 
 def _stays_in_place(facts: Sequence[StructureFacts]) -> bool:

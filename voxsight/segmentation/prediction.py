@@ -102,16 +102,12 @@ class ResultWriter:
 
     def _measure(self, result: Result) -> dict[str, Any]:
         scan, plan, classes_ZYX = result.scan, self.segmenter.plan, result.prediction.classes_ZYX
-        found_ZYX = classes_ZYX > 0
-        voxels_K = np.bincount(classes_ZYX[found_ZYX], minlength=plan.labels.class_count)
+        voxels_K = np.bincount(classes_ZYX[classes_ZYX > 0], minlength=plan.labels.class_count)
         looks = Looks.of(scan.image.voxels_CZYX[:, *scan.content_box], scan.image.grid.spacing_zyx)
+        is_absolute = [one.method in (Method.CtWindow, Method.Unchanged) for one in plan.normalisation]
         return {
-            "confidence": round(result.prediction.confidence_ZYX[found_ZYX].mean() / 255, 4)
-            if voxels_K.any()
-            else None,
-            "flags": plan.training_range.differences(
-                looks, [one.method in (Method.CtWindow, Method.Unchanged) for one in plan.normalisation]
-            ),
+            "confidence": result.prediction.confidence,
+            "flags": plan.training_range.differences(looks, is_absolute),
             "volumes_ml": {
                 name: round(voxels_K[plan.labels.classes_of(name)].sum() * scan.image.grid.voxel_ml, 4)
                 for name in plan.labels.structures

@@ -65,8 +65,8 @@ def _normalise(voxels_ZYX: np.ndarray, how: Normalisation, mask_ZYX: np.ndarray 
         bottom, top = how.output_range
         return values.clamp_(low, high).sub_(low).mul_((top - bottom) / (high - low or 1)).add_(bottom)
     if how.mean is not None and how.spread is not None:
-        return values.clamp_(how.low, how.high).sub_(how.mean).div_(how.spread)
-    return values
+        values.clamp_(how.low, how.high).sub_(how.mean).div_(how.spread)
+    return values.asinh_() if how.is_compressed else values
 
 
 def _own_window(values: np.ndarray, how: Normalisation) -> tuple[float, float]:

@@ -66,7 +66,7 @@ def draw_patch(
     image, classes = _cut_image(source.image_CZYX, pose, device), _cut_classes(source.classes_ZYX, pose, device)
     strengths = [plan.augmentation_strength * _JITTER[one.method] for one in plan.normalisation]
     for channel, how in zip(image, plan.normalisation, strict=True):
-        if how.method is Method.SimpleNorm and plan.augmentation_strength and _SHADING and rng.random() < 0.5:
+        if how.method is Method.SimpleNorm and plan.augmentation_strength and rng.random() < 0.5:
             _shade(channel, plan.augmentation_strength, rng)
     jitter_intensity(image, rng, strengths)
     return image.movedim(1, pose.axis + 1), classes.movedim(0, pose.axis)
@@ -102,7 +102,7 @@ def _draw_pose(centre: np.ndarray, shape: np.ndarray, plan: SegmentationPlan, rn
     rows_H1, columns_W = offsets_mm[plane[0]][:, None], offsets_mm[plane[1]]
     cos, sin = np.cos(angle), np.sin(angle)
     points_2HW = np.stack([cos * rows_H1 - sin * columns_W, sin * rows_H1 + cos * columns_W])
-    if strength and _WARP and rng.random() < 0.5:
+    if strength and rng.random() < 0.5:
         warp_mm = _WARP * strength * (patch * spacing)[plane].min()
         points_2HW += _smooth(rng.normal(0, warp_mm, (2, _KNOTS, _KNOTS)), points_2HW.shape[1:])
     depths_D = (centre[axis] + offsets_mm[axis] / spacing[axis]) / shape[axis]

@@ -11,7 +11,7 @@ from voxsight.segmentation.plan import Level
 
 # Sampling, the loss and normalisation, as the convolution operations that take as long.
 _FLOPS_PER_VOXEL, _FLOPS_PER_VOXEL_AND_CLASS = 6000, 1500
-_SMALLEST_STRIDED_SIDE = 7
+_SMALLEST_STRIDED_SIDE, _SMALLEST_PATCH_SIDE = 7, 24
 # Most published networks halve their input four times.
 _CUSTOM_NETWORK_MULTIPLE = 16
 _AMPLE_PATCH_VOXELS, _LARGEST_PATCH_VOXELS = 112**3, 160**3
@@ -25,27 +25,14 @@ class Design:
     name: str
     widths: tuple[int, ...]
     convolutions: tuple[int, ...]
-    has_strided_entry: bool
+    has_strided_entry: bool = False
 
 
-# The richest first.
-DESIGNS = (
-    Design(
-        "large",
-        (32, 64, 128, 256, 320, 320),
-        (2, 3, 4, 4, 4, 4),
-        has_strided_entry=False,
-    ),
-    Design(
-        "standard",
-        (32, 64, 128, 256, 320, 320),
-        (2, 2, 2, 2, 2, 2),
-        has_strided_entry=False,
-    ),
-    Design("narrow", (16, 32, 64, 128, 192), (1, 2, 2, 2, 2), has_strided_entry=False),
-    Design("small", (32, 48, 64, 96, 128), (2, 2, 2, 2, 2), has_strided_entry=True),
-    Design("tiny", (16, 32, 48, 64), (1, 2, 2, 2), has_strided_entry=True),
-)
+_LARGE = Design("large", (32, 64, 128, 256, 320, 320), (2, 3, 4, 4, 4, 4))
+_STANDARD = Design("standard", (32, 64, 128, 256, 320, 320), (2, 2, 2, 2, 2, 2))
+_NARROW = Design("narrow", (16, 32, 64, 128, 192), (1, 2, 2, 2, 2))
+_SMALL = Design("small", (32, 48, 64, 96, 128), (2, 2, 2, 2, 2), has_strided_entry=True)
+_TINY = Design("tiny", (16, 32, 48, 64), (1, 2, 2, 2), has_strided_entry=True)
 
 
 @dataclass(frozen=True)
@@ -81,58 +68,71 @@ class Size:
 
 def fit(demand: Demand, step_flops: float, memory_bytes: float) -> Size:
     """The richest design that affords the wanted view at full resolution, or else the cheapest, cut down to fit."""
-
-    def affords(size: Size, stretch: float = 1.0) -> bool:
-        is_quick = demand.batch * size.patch_flops <= stretch * step_flops
-        return is_quick and demand.batch * size.patch_bytes <= memory_bytes
-
-    spacing = np.array(demand.fixed_spacing or demand.spacing)
-    view_mm = demand.view_mm
+    spacing, view_mm = np.array(demand.fixed_spacing or demand.spacing), demand.view_mm
     while math.prod(np.where(demand.is_flat, 1, view_mm / spacing)) > _LARGEST_PATCH_VOXELS:
         view_mm = _narrower(view_mm, demand.is_flat)
-    # A rich network on somewhat less than the whole view, or in fewer steps, still beats a poor one.
+    search = _Search(demand, step_flops, memory_bytes, spacing, view_mm)
+    # The narrow design gives up width for detail, which only thin structures need.
     is_thick = demand.thinnest_mm >= _AMPLE_VOXELS_ACROSS * spacing[~demand.is_flat].min()
-    for design in DESIGNS[:-1]:
-        if is_thick and design.name == "narrow":
-            continue  # It gives up width for detail, which only thin structures need.
-        trial_mm = view_mm
-        while not affords(size := _size(demand, design, spacing, trial_mm), _STRETCH) and not demand.fixed_patch:
-            narrower_mm = _narrower(trial_mm, demand.is_flat)
+    designs = [_LARGE, _STANDARD, _SMALL] if is_thick else [_LARGE, _STANDARD, _NARROW, _SMALL]
+    return next(filter(None, map(search.at_full_resolution, designs)), None) or search.coarser() or search.cut_down()
+
+
+@dataclass(frozen=True)
+class _Search:
+    demand: Demand
+    step_flops: float
+    memory_bytes: float
+    spacing: np.ndarray
+    view_mm: np.ndarray
+
+    def at_full_resolution(self, design: Design) -> Size | None:
+        """A rich network on somewhat less than the whole view, or in fewer steps, still beats a poor one."""
+        demand, view_mm = self.demand, self.view_mm
+        while not self._affords(size := _size(demand, design, self.spacing, view_mm), _STRETCH):
+            narrower_mm = _narrower(view_mm, demand.is_flat)
             if math.prod(size.patch) <= _AMPLE_PATCH_VOXELS:
-                narrower_mm = np.maximum(trial_mm / _RUNG, np.minimum(demand.least_view_mm, trial_mm))
-            if (narrower_mm == trial_mm).all():
-                break
-            trial_mm = narrower_mm
+                narrower_mm = np.maximum(view_mm / _RUNG, np.minimum(demand.least_view_mm, view_mm))
+            if demand.fixed_patch or (narrower_mm == view_mm).all():
+                return None
+            view_mm = narrower_mm
         # What is left over even with the richest design goes into more context.
-        while (
-            design is DESIGNS[0] and (wider_mm := np.minimum(trial_mm * _RUNG, demand.extent_mm)).sum() > trial_mm.sum()
-        ):
-            wider = _size(demand, design, spacing, wider_mm)
-            if not affords(wider, 0.5) or math.prod(wider.patch) > _LARGEST_PATCH_VOXELS:
+        while design is _LARGE and (wider_mm := np.minimum(view_mm * _RUNG, demand.extent_mm)).sum() > view_mm.sum():
+            wider = _size(demand, design, self.spacing, wider_mm)
+            if not self._affords(wider, 0.5) or math.prod(wider.patch) > _LARGEST_PATCH_VOXELS:
                 break
-            trial_mm, size = wider_mm, wider
-        if affords(size, _STRETCH):
-            return size
-    # So does the next design up, for as long as thick structures let the spacing give way.
-    coarse = spacing
-    while (
-        not demand.fixed_spacing and coarse[~demand.is_flat].min() * _RUNG <= demand.thinnest_mm / _AMPLE_VOXELS_ACROSS
-    ):
-        coarse = np.maximum(coarse, coarse[~demand.is_flat].min() * _RUNG)
-        if affords(size := _size(demand, DESIGNS[-2], coarse, view_mm)):
-            return size
-    finest = spacing[~demand.is_flat].min()
-    while not affords(size := _size(demand, DESIGNS[-1], spacing, view_mm)):
-        if demand.fixed_patch or (view_mm / spacing)[~demand.is_flat].max() <= 24:
-            break
-        if not demand.fixed_spacing and finest * _RUNG <= demand.thinnest_mm / _FEWEST_VOXELS_ACROSS:
-            finest *= _RUNG
-            spacing = np.maximum(spacing, finest)
-        else:
-            finest = math.inf
-        if finest > demand.thinnest_mm / _AMPLE_VOXELS_ACROSS:
-            view_mm = _narrower(view_mm, demand.is_flat)
-    return size
+            view_mm, size = wider_mm, wider
+        return size
+
+    def coarser(self) -> Size | None:
+        """The small design with the whole view, for as long as thick structures let the spacing give way."""
+        demand, spacing = self.demand, self.spacing
+        coarsest_mm = 0 if demand.fixed_spacing else demand.thinnest_mm / _AMPLE_VOXELS_ACROSS
+        while (finest_mm := spacing[~demand.is_flat].min() * _RUNG) <= coarsest_mm:
+            spacing = np.maximum(spacing, finest_mm)
+            if self._affords(size := _size(demand, _SMALL, spacing, self.view_mm)):
+                return size
+        return None
+
+    def cut_down(self) -> Size:
+        """The tiny design. Its spacing gives way first, then both spacing and view, and last the view alone."""
+        demand, spacing, view_mm = self.demand, self.spacing, self.view_mm
+        finest_mm = spacing[~demand.is_flat].min()
+        while not self._affords(size := _size(demand, _TINY, spacing, view_mm)):
+            if demand.fixed_patch or (view_mm / spacing)[~demand.is_flat].max() <= _SMALLEST_PATCH_SIDE:
+                break
+            if not demand.fixed_spacing and finest_mm * _RUNG <= demand.thinnest_mm / _FEWEST_VOXELS_ACROSS:
+                finest_mm *= _RUNG
+                spacing = np.maximum(spacing, finest_mm)
+            else:
+                finest_mm = math.inf
+            if finest_mm > demand.thinnest_mm / _AMPLE_VOXELS_ACROSS:
+                view_mm = _narrower(view_mm, demand.is_flat)
+        return size
+
+    def _affords(self, size: Size, stretch: float = 1.0) -> bool:
+        is_quick = self.demand.batch * size.patch_flops <= stretch * self.step_flops
+        return is_quick and self.demand.batch * size.patch_bytes <= self.memory_bytes
 
 
 def _narrower(view_mm: np.ndarray, is_flat: np.ndarray) -> np.ndarray:

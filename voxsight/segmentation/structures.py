@@ -48,9 +48,8 @@ def usual_structures(
     """Those that at least half of the subjects have: a structure set also holds one patient's helper contours."""
     spellings: dict[str, Counter[str]] = {}
     for files in subjects.values():
-        for key, name in {
-            spelling_key(name := renamed(one.name, config)): name for one in files.structure_masks
-        }.items():
+        own = {spelling_key(name): name for name in (renamed(one.name, config) for one in files.structure_masks)}
+        for key, name in own.items():
             spellings.setdefault(key, Counter())[name] += 1
     counts = {max(sorted(names), key=names.__getitem__): names.total() for names in spellings.values()}
     least = 2 if config.allow_incomplete_labels and len(subjects) > 4 else len(subjects) / 2

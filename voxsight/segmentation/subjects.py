@@ -9,7 +9,7 @@ import numpy as np
 from voxsight.errors import FileError
 from voxsight.imaging.alignment import read_channels, read_labels, read_mask, structure_file
 from voxsight.imaging.geometry import Box, Grid, Spacing, Volume, bounding_box
-from voxsight.imaging.intensities import with_finite_voxels
+from voxsight.imaging.intensities import require_contrast, with_finite_voxels
 from voxsight.segmentation.catalogue import Catalogue, SubjectFiles, indices_of
 from voxsight.segmentation.config import SegmentationModelBase
 from voxsight.segmentation.labels import Annotation, Labels
@@ -51,8 +51,7 @@ def load_scan(files: SubjectFiles, stored_channels: list[str], image_channels: l
     if wanted != list(range(len(voxels_CZYX))):
         voxels_CZYX = voxels_CZYX[wanted]
     image = Volume(with_finite_voxels(voxels_CZYX), stored.grid).in_standard_orientation()
-    if all(channel.min() == channel.max() for channel in image.voxels_CZYX):
-        raise FileError(source, "Every voxel has the same value, or is NaN.", "Export the image again.")
+    require_contrast(image.voxels_CZYX, source)
     mask_ZYX = in_standard_orientation(read_mask(files.mask, stored.grid), stored.grid) if files.mask else None
     if files.mask and mask_ZYX is not None and not mask_ZYX.any():
         raise FileError(files.mask, "The mask is empty, so nothing is left of the image.", "Export the mask again.")

@@ -27,9 +27,8 @@ class SequenceBatcher(Batcher):
         lengths = torch.from_numpy(np.diff(cases.starts)[indices])
         is_visit_BT = torch.arange(int(lengths.max())) < lengths[:, None]
         sample: dict[str, Any] = {}
-        for name, values in (
-            self.inputs(visits, rng, image_rng) | {"visit_features": self._visit_features[visits]}
-        ).items():
+        inputs = self.inputs(visits, rng, image_rng) | {"visit_features": self._visit_features[visits]}
+        for name, values in inputs.items():
             sample[name] = values.new_zeros(*is_visit_BT.shape, *values.shape[1:])
             sample[name][is_visit_BT] = values
         return sample | {

@@ -51,9 +51,8 @@ class VisitReader(CaseReader):
         cells = self.table[self.config.sequence_column]
         if cells.str.match(_ISO_DATE).any():
             dates = pd.to_datetime(cells, format="ISO8601", errors="coerce", utc=True)
-            times = (dates - dates.groupby(self.table[self.layout.subject_column]).transform("min")) / pd.Timedelta(
-                days=1
-            )
+            first_dates = dates.groupby(self.table[self.layout.subject_column]).transform("min")
+            times = (dates - first_dates) / pd.Timedelta(days=1)
         else:
             times = parse_numbers(cells)[0]
         for row, cell in cells[~np.isfinite(times)].items():

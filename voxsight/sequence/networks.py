@@ -75,19 +75,19 @@ class SequenceNetwork(nn.Module):
         image_BTF = features_BTF.new_zeros(*has_image_BT.shape, _IMAGE_FEATURES)
         if torch.compiler.is_exporting():
             # ONNX cannot skip the visits without an image. Their values are marked as not measured anyway.
-            encoded_NF = self.image_features(self.encoder(images_BTCZYX.flatten(0, 1)) * EMBEDDING_SCALE)
-            image_BTF = encoded_NF.view_as(image_BTF)
+            image_BTF = self._encoded(images_BTCZYX.flatten(0, 1)).view_as(image_BTF)
         else:
             encoded_BT = has_image_BT.clone()
             # Every rank must run the encoder, whose statistics they pool, even one whose visits have no image.
             encoded_BT[0, 0] |= self.training and ranks.world_size() > 1 and not has_image_BT.any()
             if encoded_BT.any():
-                image_BTF[encoded_BT] = self.image_features(
-                    self.encoder(images_BTCZYX[encoded_BT]) * EMBEDDING_SCALE
-                ).float()
-        return torch.cat([values_BTF, image_BTF], -1), torch.cat(
-            [seen_BTF, has_image_BT[..., None].expand_as(image_BTF)], -1
-        )
+                image_BTF[encoded_BT] = self._encoded(images_BTCZYX[encoded_BT]).float()
+        image_seen_BTF = has_image_BT[..., None].expand_as(image_BTF)
+        return torch.cat([values_BTF, image_BTF], -1), torch.cat([seen_BTF, image_seen_BTF], -1)
+
+    def _encoded(self, images_BCZYX: torch.Tensor) -> torch.Tensor:
+        assert self.encoder is not None
+        return self.image_features(self.encoder(images_BCZYX) * EMBEDDING_SCALE)
 
 
 def sequence_inputs(item: ScalarItem) -> list[Any]:

@@ -60,9 +60,8 @@ class SequencePipeline(ScalarPipeline):
 
     def describe_subjects(self, subjects: Sequence[str]) -> dict[str, object]:
         lengths = np.diff(self.cases.starts)[self.cases.indices(subjects)]
-        return {"Visits": f"{lengths.sum()} ({lengths.min()} to {lengths.max()} each)"} | super().describe_subjects(
-            subjects
-        )
+        visits = f"{lengths.sum()} ({lengths.min()} to {lengths.max()} each)"
+        return {"Visits": visits, **super().describe_subjects(subjects)}
 
     def describe_method(self, model: SavedModel) -> str:
         return f"{super().describe_method(model)} Each prediction used only the visits up to its own, with their times."

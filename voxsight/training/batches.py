@@ -50,9 +50,8 @@ def drawn_indices(
     """In passes, shuffled if there is a seed, or else each by its chance. An index depends on its position alone."""
     if cumulative_chances is None:
         return [position % count if seed is None else shuffled_index(seed, count, position) for position in positions]
-    draws = (
-        np.array([shuffled_index(seed or 0, _CHANCE_LEVELS, position) for position in positions]) + 0.5
-    ) / _CHANCE_LEVELS
+    levels = np.array([shuffled_index(seed or 0, _CHANCE_LEVELS, position) for position in positions])
+    draws = (levels + 0.5) / _CHANCE_LEVELS
     return np.searchsorted(cumulative_chances[:-1], draws).tolist()
 
 

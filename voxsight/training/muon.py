@@ -13,8 +13,8 @@ from torch.optim.adam import adam
 # The published quintic Newton-Schulz step, which drives all singular values to about one in five rounds.
 _A, _B, _C = 3.4445, -4.7750, 2.0315
 _ROUNDS = 5
-# Input and output layers have only a few channels on one side, and do better with AdamW.
-_FEWEST_CHANNELS = 8
+# A matrix with a shorter side than this, such as a last layer's, does better with AdamW.
+_SHORTEST_SIDE = 16
 
 
 class Muon(torch.optim.Optimizer):
@@ -34,7 +34,7 @@ class Muon(torch.optim.Optimizer):
                     continue
                 if group["weight_decay"]:
                     weights.mul_(1 - group["lr"] * group["weight_decay"])
-                if weights.ndim >= 2 and min(weights.shape[:2]) >= _FEWEST_CHANNELS:
+                if weights.ndim >= 2 and min(len(weights), weights.shape[1:].numel()) >= _SHORTEST_SIDE:
                     self._step_matrix(weights, weights.grad, group)
                 else:
                     others.append(weights)

@@ -13,14 +13,15 @@ from scipy.cluster.hierarchy import DisjointSet
 from torch import nn
 
 from voxsight.data.cache import ArrayCache
+from voxsight.data.fixed_split import FixedSplit
 from voxsight.data.modes import ModelExecutionMode
 from voxsight.data.sources import DataSource, find_sources, source_name
-from voxsight.data.splits import GROUP, GROUP_COLUMNS, DatasetSplits, FixedSplit, groups_of
+from voxsight.data.splits import GROUP, GROUP_COLUMNS, DatasetSplits, groups_of
 from voxsight.data.tables import SUBJECT, require_columns
 from voxsight.errors import DatasetError, Fault, UserError, refuse
 from voxsight.parallel import ranks
+from voxsight.parallel.capacity import DeviceProfile
 from voxsight.parallel.data_parallel import batch_size, take_rows
-from voxsight.parallel.devices import DeviceProfile
 from voxsight.reports.page import Findings
 from voxsight.settings import as_paths
 from voxsight.training.batches import LazyBatches, Stream, seed_globals

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from voxsight.parallel.devices import DeviceProfile
+from voxsight.parallel.capacity import DeviceProfile
 from voxsight.terminal import format_duration
 from voxsight.training.config import ModelConfigBase
 from voxsight.training.options import OptimizerType

@@ -1,0 +1,80 @@
+"""The split that a splits.csv lays down."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from voxsight.data.modes import ModelExecutionMode
+from voxsight.data.sources import DataSource, join_tables, source_name
+from voxsight.data.splits import GROUP, TEST, TRAIN, VAL, DatasetSplits, groups_of
+from voxsight.data.tables import SUBJECT, read_table, require_filled
+from voxsight.errors import Fault, refuse
+
+SPLITS_FILE = "splits.csv"
+_SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), TRAIN),
+    **dict.fromkeys(("val", "valid", "validation"), VAL),
+    **dict.fromkeys(("test", "testing"), TEST),
+}
+
+
+@dataclass(frozen=True)
+class FixedSplit:
+    """The content of a splits.csv."""
+
+    path: Path
+    modes: dict[str, ModelExecutionMode]
+    groups: dict[str, str]
+    extra_columns: pd.DataFrame
+    free_sources: frozenset[str] = frozenset()
+    """Of several data sets, those that have no such file."""
+
+    @classmethod
+    def of(cls, sources: Sequence[DataSource]) -> "FixedSplit | None":
+        paths = {source: source.folder / SPLITS_FILE for source in sources}
+        parts = {source: cls.read(path) for source, path in paths.items() if path.exists()}
+        if len(sources) == 1 or not parts:
+            return parts.get(sources[0])
+        return cls(
+            Path(SPLITS_FILE),
+            {source.qualify(one): mode for source, part in parts.items() for one, mode in part.modes.items()},
+            {
+                source.qualify(one): source.qualify(group)
+                for source, part in parts.items()
+                for one, group in part.groups.items()
+            },
+            join_tables([part.extra_columns.rename(index=source.qualify) for source, part in parts.items()]),
+            frozenset(source.name for source in sources if source not in parts),
+        )
+
+    def is_free(self, subject: str) -> bool:
+        return source_name(subject) in self.free_sources
+
+    @classmethod
+    def read(cls, path: Path) -> "FixedSplit":
+        table = read_table(path, [SUBJECT, "split"], optional=[GROUP])
+        require_filled(path, table, SUBJECT)
+        modes: dict[str, ModelExecutionMode] = {}
+        faults = []
+        for subject, name in zip(table[SUBJECT], table["split"], strict=True):
+            if (mode := _SPLIT_NAMES.get(name.casefold())) is None:
+                faults.append(Fault(subject, path, f"Its split is '{name}'.", "Write train, val or test."))
+            elif modes.setdefault(subject, mode) is not mode:
+                faults.append(Fault(subject, path, "It is listed in two splits.", "Keep one row."))
+        refuse(faults)
+        groups = groups_of(table, SUBJECT, GROUP) if GROUP in table else {}
+        return cls(path, modes, groups, table.set_index(SUBJECT).drop(columns="split"))
+
+    def mismatches(self, subjects: Sequence[str]) -> list[Fault]:
+        present, subjects = set(subjects), [subject for subject in subjects if not self.is_free(subject)]
+        unlisted = "It is not listed.", "Add a row for it, with the id spelt as in the data set."
+        unknown = "It is listed, but not in the data set.", "Correct the id or remove the row."
+        return [Fault(subject, self.path, *unlisted) for subject in subjects if subject not in self.modes] + [
+            Fault(subject, self.path, *unknown) for subject in self.modes if subject not in present
+        ]
+
+    def apply(self, df: pd.DataFrame, subject_column: str) -> DatasetSplits:
+        modes = df[subject_column].map(self.modes)
+        return DatasetSplits(df[modes == TRAIN], df[modes == VAL], df[modes == TEST], subject_column, allow_empty=True)
