@@ -257,6 +257,7 @@ def test_organs_of_twice_the_size_are_found_by_looking_again(trained, tmp_path):
     for usual in (None, 4.3):
         description["plan"]["usual_volume_ml"]["value"] = usual
         (model / "model.json").write_text(json.dumps(description))
-        predict(model, tmp_path / "giant.nii.gz", folder := tmp_path / f"out{bool(usual)}")
+        predict(model, tmp_path / "giant.nii.gz", folder := tmp_path / f"out{bool(usual)}", save_posteriors=True)
         scores.append(np.mean([dice(mask(folder, "giant") == value, truth.get_fdata() == value) for value in (2, 300)]))
     assert scores[1] > max(scores[0] + 0.05, 0.9)
+    assert dice(mask(folder, "giant", "posterior_one") > 127, mask(folder, "giant") == 2) > 0.98

@@ -17,7 +17,8 @@ from voxsight.segmentation.catalogue import Catalogue
 from voxsight.segmentation.familiarity import Looks
 from voxsight.segmentation.labels import Labels
 from voxsight.segmentation.networks import UNet
-from voxsight.segmentation.planner import plan_segmentation
+from voxsight.segmentation.planner import _window_around, plan_segmentation
+from voxsight.segmentation.preprocessing import _normalise
 from voxsight.segmentation.survey import StructureFacts, SubjectFacts
 from voxsight.training.planning import Planner
 
@@ -111,6 +112,13 @@ def test_sides_and_ct_are_found_from_the_data():
     assert not sided.mirror_left_right
     assert central.normalisation[0].method is PhotometricNormalizationMethod.SimpleNorm
     assert sided.normalisation[0].method is PhotometricNormalizationMethod.CtWindow
+
+
+def test_a_bony_structure_does_not_flatten_soft_tissue():
+    random = np.random.default_rng(0)
+    window = _window_around(np.concatenate([random.normal(40, 20, 4000), random.normal(900, 300, 1000)]))
+    fat, muscle, bone, denser_bone = _normalise(np.array([-60, 40, 900, 1000]), window, None)
+    assert muscle - fat > 1 > 5 * (denser_bone - bone) > 0
 
 
 def test_the_plan_depends_on_neither_test_subjects_nor_the_folder_name(blobs, tmp_path):

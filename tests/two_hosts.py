@@ -10,6 +10,7 @@ import secrets
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -21,9 +22,14 @@ from synthetic import quick, write_decathlon
 
 ADDRESSES = ["10.77.0.1", "10.77.0.2"]
 RAY_START = """
+import os, sys
+from unittest import mock
 from voxsight.parallel.ray_cluster import without_api_server
 from ray.scripts.scripts import main
-with without_api_server():
+# Even when told their address, Ray and its agents look for it by way of a public one.
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+own_address = mock.patch("ray._private.services.node_ip_address_from_perspective", return_value=sys.argv[-1])
+with without_api_server(), own_address:
     main()
 """
 
@@ -68,18 +74,30 @@ def with_torchrun(stack, hosts, config):
             assert time.time() - (config.output_to / "weights_1.pt").stat().st_mtime < 60
 
 
+def kill_first_client_server(head, killed):
+    while not killed.is_set():
+        for one in head.children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                if "--mode=specific-server" in one.cmdline():
+                    one.kill()
+                    killed.set()
+        time.sleep(0.1)
+
+
 def with_ray(stack, hosts, config):
-    """Through Ray's client. The kill is recovered from, and no worker is left."""
+    """Through Ray's client, whose first connection fails. The kill is recovered from, and no worker is left."""
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32), RAY_USAGE_STATS_ENABLED="0")
     shared = ["start", "--block", "--num-cpus=1", "--object-store-memory=134217728", '--resources={"TPU": 0}']
     head = ["--head", "--include-dashboard=false", "--ray-client-server-port=10001"]
     nodes = []
     for host, address, own in zip(hosts, ADDRESSES, (head, [f"--address={ADDRESSES[0]}:6379"]), strict=True):
-        arguments = [*host, "-u", "-c", RAY_START, *shared, f"--node-ip-address={address}", *own]
+        arguments = [*host, "-u", "-c", RAY_START, *shared, *own, "--node-ip-address", address]
         nodes.append(node := start(stack, arguments, stdout=subprocess.PIPE, text=True))
         assert any("Ray runtime started" in line for line in node.stdout)
     config = config.changed(launcher="ray", ray_address=f"ray://{ADDRESSES[0]}:10001")
+    threading.Thread(target=kill_first_client_server, args=(nodes[0], killed := threading.Event()), daemon=True).start()
     assert watch([*hosts[1], *command(config)], seconds=400)[::2] == (0, [])
+    assert killed.is_set()
     time.sleep(5)
     names = [one.name() for node in nodes for one in node.children(recursive=True) if is_alive(one)]
     assert not [name for name in names if name.startswith(("ray::RayTrain", "ray::TrainCon", "ray::_Queue"))], names

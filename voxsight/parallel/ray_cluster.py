@@ -16,6 +16,8 @@ from voxsight.parallel.group import LOOPBACK_ONLY
 
 # Nothing large goes through Ray's object store, and it may have to live in little shared memory.
 _OBJECT_STORE_BYTES = 2**27
+# The process that a cluster forks for each client dies at birth about one time in 14 (Ray's issue 63202).
+_JOIN_ATTEMPTS = 6
 
 
 def keep_private(settings: DeviceSettings) -> None:
@@ -43,15 +45,25 @@ def connected(settings: DeviceSettings, least_cpus: int) -> Iterator[dict[str, f
         return
     try:
         if settings.ray_address:
-            try:
-                ray.init(settings.ray_address, logging_level=logging.WARNING)
-            except ConnectionError as error:
-                raise UserError(f"There is no Ray at {settings.ray_address} ({error}). Check ray_address.") from error
+            _join(settings.ray_address)
         else:
             _start(max(usable_cores(), least_cpus), gpu_count(settings))
         yield ray.cluster_resources()
     finally:
         ray.shutdown()
+
+
+def _join(address: str, attempts: int = _JOIN_ATTEMPTS) -> None:
+    import ray
+
+    try:
+        ray.init(address, logging_level=logging.WARNING)
+    except ConnectionAbortedError as error:
+        if attempts == 1:
+            raise UserError(f"The Ray at {address} answers, but cannot serve a client: {error}") from error
+        _join(address, attempts - 1)
+    except ConnectionError as error:
+        raise UserError(f"There is no Ray at {address} ({error}). Check ray_address.") from error
 
 
 def _start(cpus: int, gpus: int) -> None:
