@@ -98,6 +98,11 @@ def test_a_device_that_only_convolves_fast_gets_the_plan_of_its_real_speed():
     assert plan_for(*scan, boastful, time_step=time_step, max_time=60) == expected
 
 
+def test_small_flat_patches_do_not_buy_a_network_that_takes_longer_to_update_than_to_run():
+    short, long = (plan_for((1, 384, 384), (1, 1, 1), LAPTOP, 50, max_time=time) for time in ("15s", "1h"))
+    assert parameters(short) < 1e6 < parameters(long)
+
+
 def test_set_fields_are_obeyed():
     fields = {"working_spacing": (2.0, 2.0, 2.0), "train_batch_size": 3, "l_rate": 0.5, "num_epochs": 7}
     plan = plan_for((40, 200, 200), (3, 1, 1), LAPTOP, level=50, window=600, feature_channels=[4], **fields)

@@ -18,6 +18,8 @@ _AMPLE_PATCH_VOXELS, _LARGEST_PATCH_VOXELS = 112**3, 160**3
 # The thinnest structure keeps this many voxels across: comfortably, and at the very least.
 _AMPLE_VOXELS_ACROSS, _FEWEST_VOXELS_ACROSS = 16, 4
 _RUNG, _STRETCH = 1.05, 1.5
+# Updating the weights costs the same however small the patch, and may take this much of a step.
+_UPDATE_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,8 @@ def fit(demand: Demand, step_flops: float, memory_bytes: float) -> Size:
     search = _Search(demand, step_flops, memory_bytes, spacing, view_mm)
     # The narrow design gives up width for detail, which only thin structures need.
     is_thick = demand.thinnest_mm >= _AMPLE_VOXELS_ACROSS * spacing[~demand.is_flat].min()
-    designs = [_LARGE, _STANDARD, _SMALL] if is_thick else [_LARGE, _STANDARD, _NARROW, _SMALL]
+    rich = [_LARGE, _STANDARD] if is_thick else [_LARGE, _STANDARD, _NARROW]
+    designs = [*filter(search.affords_updates, rich), _SMALL]
     return next(filter(None, map(search.at_full_resolution, designs)), None) or search.coarser() or search.cut_down()
 
 
@@ -85,6 +88,10 @@ class _Search:
     memory_bytes: float
     spacing: np.ndarray
     view_mm: np.ndarray
+
+    def affords_updates(self, design: Design) -> bool:
+        levels = _size(self.demand, design, self.spacing, self.view_mm).levels
+        return _update_flops(levels) <= _UPDATE_SHARE * self.step_flops
 
     def at_full_resolution(self, design: Design) -> Size | None:
         """A rich network on somewhat less than the whole view, or in fewer steps, still beats a poor one."""
@@ -133,6 +140,11 @@ class _Search:
     def _affords(self, size: Size, stretch: float = 1.0) -> bool:
         is_quick = self.demand.batch * size.patch_flops <= stretch * self.step_flops
         return is_quick and self.demand.batch * size.patch_bytes <= self.memory_bytes
+
+
+def _update_flops(levels: list[Level]) -> float:
+    """Muon's, for each layer: two products with its weights, and 18 of square matrices."""
+    return sum((level.convolutions + 1) * level.channels**3 * (4 * math.prod(level.kernel) + 36) for level in levels)
 
 
 def _narrower(view_mm: np.ndarray, is_flat: np.ndarray) -> np.ndarray:
