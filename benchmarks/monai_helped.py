@@ -1,4 +1,4 @@
-"""The MONAI peer's script, on any device and with a loader that does not hold it back.
+"""The MONAI peer's script, on any device and with batches of two.
 
 Left alone, it takes batches of one, and starts two loader processes for every epoch, which compete with a small CPU.
 """
@@ -25,13 +25,12 @@ def build_on(device: str, build: Callable[..., nn.Module], *arguments: object, *
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--batch", type=int, default=2)
     options, sys.argv = parser.parse_known_args()
     nets.UNet = partial(build_on, options.device, nets.UNet)
     losses.DiceCELoss = partial(build_on, options.device, losses.DiceCELoss)
     inferers.sliding_window_inference = partial(inferers.sliding_window_inference, sw_device=options.device)
     workers = 0 if options.device == "cpu" else GPU_LOADER_PROCESSES
-    loader = partial(data.DataLoader, num_workers=workers, persistent_workers=workers > 0, batch_size=options.batch)
+    loader = partial(data.DataLoader, num_workers=workers, persistent_workers=workers > 0, batch_size=2)
     data.DataLoader = lambda dataset, _, **keywords: loader(dataset, **keywords)
     runpy.run_path(sys.argv[0], run_name="__main__")
 

@@ -31,8 +31,11 @@ def runs(
             )
             yield "Voxsight", seconds, seed, run.test_folder, cost, run.read("run")["seconds"]["train"]
     for seconds in options.peer_seconds:
+        monai, patch = options.peers / "monai_on_a_budget.py", ["--patch", *PEER_PATCHES[name]]
         helped = [ROOT / "benchmarks" / "monai_helped.py", f"--device={options.peer_device}"]
-        peers = {"MONAI": ([*helped, options.peers / "monai_on_a_budget.py"], ["--patch", *PEER_PATCHES[name]], None)}
+        peers = {"MONAI": ([*helped, monai], patch, None)}
+        if options.peer_device == "cpu":  # Neither loader is the better on every data set.
+            peers["MONAI, own loader"] = [monai], patch, None
         if options.nnunet:
             python = options.nnunet / "bin" / "python"
             peers["nnU-Net"] = [options.peers / "nnunet_on_a_budget.py"], ["--helped"], python
@@ -51,7 +54,8 @@ def draw(table: pd.DataFrame, path: Path) -> None:
         panel.set(title=name, xscale="log", xlabel="Seconds of training", ylabel="Test Dice")
         panel.set_xticks(ticks := sorted(table["seconds"].unique()), [f"{tick:g}" for tick in ticks])
         panel.minorticks_off()
-        panel.legend(frameon=False)
+    fullest = max(panels, key=lambda panel: len(panel.lines))
+    figure.legend(handles=list(fullest.lines), loc="outside upper center", ncols=4, frameon=False)
     figure.savefig(path, dpi=90)
 
 
